@@ -1,0 +1,99 @@
+"""The ``rowmark`` command."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+import rowmark
+
+
+def _show(text: str) -> None:
+    """Print, with control characters from users' data spelled out."""
+    print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, default=lambda v: v.hex() if isinstance(v, bytes) else v.isoformat())
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    status = rowmark.status(arguments.output)
+    if arguments.json:
+        print(_json(dataclasses.asdict(status)))
+        return 0
+    state, last, rate = str(status.state), "none", status.rows_per_second
+    if status.last_commit:
+        ago = timedelta(
+            seconds=max(0, int((datetime.now(UTC) - status.last_commit).total_seconds()))
+        )
+        last = f"{status.last_commit:%Y-%m-%d %H:%M:%S} UTC ({ago} ago)"
+    if state == "unfinished":
+        state += f", no commit since {last}" if status.last_commit else ", no commit yet"
+    lines = {
+        "state": state,
+        "finished": f"{status.rows_finished:,} rows",
+        "failed": f"{status.rows_failed:,} rows",
+        "remaining": "unknown"
+        if status.rows_remaining is None
+        else f"{status.rows_remaining:,} rows",
+        "written": f"{status.rows_written:,} rows",
+        "rate": "unknown" if rate is None else f"{rate:,.1f} rows/s",
+        "runs": status.runs,
+        "last commit": last,
+    }
+    _show("\n".join(f"{name:12} {value}" for name, value in lines.items()))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    problems = rowmark.verify(arguments.output)
+    _show("\n".join(problems) or "No problems.")
+    return 1 if problems else 0
+
+
+def _repair(arguments: argparse.Namespace) -> int:
+    problems = rowmark.repair(arguments.output)
+    ending = "Repaired. Run the job again to recompute those rows." if problems else "No damage."
+    _show("\n".join([*problems, ending]))
+    return 0
+
+
+def _failed(arguments: argparse.Namespace) -> int:
+    rows = rowmark.failed_rows(arguments.output).to_pylist()
+    for row in rows:
+        if arguments.json:
+            print(_json(row))
+        elif row["file"]:
+            _show(f"position {row['position']} of {row['file']!r}: {row['error']}")
+        else:
+            _show(f"ID {row['id']!r}: {row['error']}")
+    if not rows and not arguments.json:
+        print("No failed rows.")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rowmark", description="Inspect or repair a job's output."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, handler, summary, json_help in [
+        ("status", _status, "show how far the job has come", "print one JSON object"),
+        ("verify", _verify, "check every checksum; exit with 1 on a problem", None),
+        ("repair", _repair, "forget damaged parts, so that the next run recomputes them", None),
+        ("failed", _failed, "list the rows on which fn raised", "print JSON Lines with tracebacks"),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("output", help="the job's output folder or s3:// URL")
+        command.set_defaults(handler=handler)
+        if json_help:
+            command.add_argument("--json", action="store_true", help=json_help)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.handler(arguments))
+    except rowmark.RowmarkError as error:
+        print(f"rowmark: {error}", file=sys.stderr)
+        return 2

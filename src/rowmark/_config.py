@@ -1,0 +1,79 @@
+"""What a caller passes to a run, and what the run returns."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rowmark._errors import ConfigError
+
+
+def require(condition: bool, name: str, value: object, wanted: str) -> None:
+    if not condition:
+        raise ConfigError(f"Can't use {name}={value!r}. Pass {wanted}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    """How a job identifies its rows, where it keeps its progress and when it gives up.
+
+    Args:
+        id_column: An integer, string or binary column, or a list of such columns. ``None``
+            identifies a row by file and position, and needs paths as the source.
+        checkpoint_path: Where progress lives. The default is ``<output>/_rowmark``. An output
+            belongs to one checkpoint.
+        delete_checkpoint_on_success: Frees the stored row IDs once every row has succeeded.
+            The log stays, so a rerun does nothing and says so.
+        version: Your name for the model or prompt. A rerun with another version stops.
+        resume_from: Accepts one change of job. Pass the token that the refusal printed.
+        commit_interval_s: The longest time that a worker holds finished rows in memory.
+        max_failed_rows: The number of rows on which ``fn`` may raise before the job stops.
+            A rerun tries them again.
+        stall_timeout_s: Stops a job that finishes no batch for this long. Allow for the time
+            that workers take to start and to load the model.
+        storage_options: The endpoint and credentials, where the environment lacks them, under
+            obstore's names: ``endpoint``, ``region``, ``access_key_id``, ``secret_access_key``.
+    """
+
+    id_column: str | Sequence[str] | None = None
+    checkpoint_path: str | os.PathLike[str] | None = None
+    delete_checkpoint_on_success: bool = False
+    version: str | None = None
+    resume_from: str | None = None
+    commit_interval_s: float = 30
+    max_failed_rows: int = 0
+    stall_timeout_s: float | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        ids, interval, stall = self.id_column, self.commit_interval_s, self.stall_timeout_s
+        named = isinstance(ids, Sequence) and bool(ids) and all(isinstance(c, str) for c in ids)
+        require(ids is None or named, "id_column", ids, "a column name, a list of names or None")
+        require(isinstance(self.version, str | None), "version", self.version, "a string or None")
+        valid = isinstance(interval, int | float) and interval >= 0
+        require(valid, "commit_interval_s", interval, "0 or more seconds")
+        valid = isinstance(self.max_failed_rows, int) and self.max_failed_rows >= 0
+        require(valid, "max_failed_rows", self.max_failed_rows, "an integer, 0 or more")
+        valid = stall is None or (isinstance(stall, int | float) and stall > 0)
+        require(valid, "stall_timeout_s", stall, "a positive number of seconds or None")
+
+
+def id_columns(config: CheckpointConfig) -> list[str]:
+    return [config.id_column] if isinstance(config.id_column, str) else list(config.id_column or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What one run did.
+
+    Args:
+        rows_processed: Input rows that this run finished.
+        rows_skipped: Input rows that earlier runs had finished.
+        rows_failed: Input rows on which ``fn`` raised in this run.
+        rows_written: Output rows that this run wrote.
+    """
+
+    rows_processed: int = 0
+    rows_skipped: int = 0
+    rows_failed: int = 0
+    rows_written: int = 0

@@ -1,0 +1,65 @@
+"""Every error that rowmark raises. Each message names the cause and the remedy."""
+
+
+class RowmarkError(Exception):
+    """The base of every rowmark error. Committed rows outlive all of them."""
+
+
+class ConfigError(RowmarkError):
+    """An argument has a value that rowmark can't use."""
+
+
+class InputError(RowmarkError):
+    """The source holds no input files, or a file or line that rowmark can't read."""
+
+
+class IdError(RowmarkError):
+    """The source lacks the ID column, or holds a null, duplicate or unusable ID."""
+
+
+class PipelineError(RowmarkError):
+    """``pipeline`` drops rows, multiplies them or changes their IDs."""
+
+
+class JobChangedError(RowmarkError):
+    """The job or an input file differs from the one that wrote the checkpoint."""
+
+
+class PathConflictError(RowmarkError):
+    """The output or checkpoint path holds files that belong to something else."""
+
+
+class DamageError(RowmarkError):
+    """A part or a log entry has gone missing or no longer matches its checksum."""
+
+
+class NewerFormatError(RowmarkError):
+    """A later release of rowmark wrote this checkpoint."""
+
+
+class SupersededError(RowmarkError):
+    """Another run, or a repair, took over the checkpoint."""
+
+
+class StorageError(RowmarkError):
+    """The storage fails, lacks create-if-absent, or differs between nodes."""
+
+
+class SchemaError(RowmarkError):
+    """A result of ``fn`` doesn't fit the output's schema."""
+
+
+class FailedRowsError(RowmarkError):
+    """``fn`` raised on more rows than ``max_failed_rows`` allows."""
+
+
+class ModelError(RowmarkError):
+    """The model's constructor raised, or ``fn`` raises on every row."""
+
+
+class WorkerCrashError(RowmarkError):
+    """Workers die again and again on the same rows."""
+
+
+class StallError(RowmarkError):
+    """No batch finished within ``stall_timeout_s``."""

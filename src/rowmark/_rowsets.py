@@ -1,0 +1,181 @@
+"""Sets of input rows, as sorted arrays.
+
+A row's *key* is a ``uint64`` (an integer ID, or a file number and a position) or a 16-byte digest
+(any other ID). Integer keys take two numbers for each unbroken range, whatever its length.
+"""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[Any]
+Mask = NDArray[np.bool_]
+DIGEST = np.dtype("S16")
+_TOP = np.iinfo(np.uint64).max
+
+
+class Ranges:
+    """Integer keys, as ranges from ``first[i]`` to ``last[i]`` inclusive that never overlap."""
+
+    def __init__(self, first: Any, last: Any) -> None:
+        self.first: Keys = np.asarray(first, np.uint64)
+        self.last: Keys = np.asarray(last, np.uint64)
+        self._size = int((self.last - self.first).sum()) + len(self.first)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bool__(self) -> bool:
+        return self._size > 0  # A complement has too many keys for len().
+
+    def keys(self) -> Keys:
+        return _expand(self.first, (self.last - self.first).astype(np.int64) + 1)
+
+    def least(self) -> bytes:
+        return self.first[:1].tobytes()
+
+    def contains(self, keys: Keys) -> Mask:
+        if not self:
+            return np.zeros(len(keys), bool)
+        at = np.minimum(np.searchsorted(self.last, keys), len(self.last) - 1)
+        return np.asarray((self.first[at] <= keys) & (keys <= self.last[at]))
+
+    def __and__(self, other: "RowSet") -> "Ranges":
+        if not self or not other:
+            return EMPTY
+        assert isinstance(other, Ranges)
+        start = np.searchsorted(other.last, self.first)
+        counts = np.searchsorted(other.first, self.last, "right") - start
+        mine, theirs = np.repeat(np.arange(len(counts)), counts), _expand(start, counts)
+        return Ranges(
+            np.maximum(self.first[mine], other.first[theirs]),
+            np.minimum(self.last[mine], other.last[theirs]),
+        )
+
+    def __sub__(self, other: "RowSet") -> "Ranges":
+        if not (common := self & other):
+            return self
+        first = np.insert(common.last + np.uint64(1), 0, 0)
+        last = np.append(common.first - np.uint64(1), np.uint64(_TOP))
+        gaps = slice(int(common.first[0] == 0), len(first) - int(common.last[-1] == _TOP))
+        return self & Ranges(first[gaps], last[gaps])
+
+    def encode(self) -> bytes:
+        edges = np.column_stack([self.first, self.last]).ravel()
+        return b"R" + zlib.compress(np.diff(edges, prepend=np.uint64(0)).astype("<u8").tobytes(), 1)
+
+
+class Digests:
+    """Digest keys, in order and with no repeats."""
+
+    def __init__(self, values: Keys) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def keys(self) -> Keys:
+        return self.values
+
+    def least(self) -> bytes:
+        return self.values[:1].tobytes()
+
+    def contains(self, keys: Keys) -> Mask:
+        if not self:
+            return np.zeros(len(keys), bool)
+        at = np.minimum(np.searchsorted(self.values, keys), len(self) - 1)
+        return np.asarray(self.values[at] == keys)
+
+    def __and__(self, other: "RowSet") -> "Digests":
+        return Digests(self.values[other.contains(self.values)])
+
+    def __sub__(self, other: "RowSet") -> "Digests":
+        return Digests(self.values[~other.contains(self.values)]) if other else self
+
+    def encode(self) -> bytes:
+        return b"D" + self.values.tobytes()
+
+
+RowSet = Ranges | Digests
+EMPTY = Ranges([], [])
+
+
+def _expand(starts: Keys, counts: Keys) -> Keys:
+    """Concatenate ``range(start, start + count)`` for each pair."""
+    offsets = (np.cumsum(counts) - counts).astype(starts.dtype)
+    return np.asarray(
+        np.repeat(starts - offsets, counts) + np.arange(counts.sum(), dtype=starts.dtype)
+    )
+
+
+def _join(first: Keys, reach: Keys) -> Ranges:
+    """Fuse ranges, in order of their first key, wherever one touches the next."""
+    after, before = first[1:], reach[:-1]
+    gaps = np.flatnonzero((after - before > 1) & (after > before))
+    return Ranges(first[np.insert(gaps + 1, 0, 0)], reach[np.append(gaps, -1)])
+
+
+def _distinct(ordered: Keys) -> Digests:
+    fresh = np.append(True, ordered[1:] != ordered[:-1])
+    return Digests(ordered if fresh.all() else ordered[fresh])
+
+
+def row_set(keys: Keys) -> RowSet:
+    """Build a set. It comes out smaller than ``keys`` exactly when a key repeats."""
+    if not len(keys):
+        return EMPTY
+    if keys.dtype == DIGEST:
+        return _distinct(np.sort(keys))
+    if not (keys[1:] > keys[:-1]).all():
+        keys = np.sort(keys)
+    elif int(keys[-1] - keys[0]) == len(keys) - 1:
+        return Ranges([keys[0]], [keys[-1]])
+    return _join(keys, keys)
+
+
+def union(sets: Iterable[RowSet]) -> RowSet:
+    filled: list[Any] = [rows for rows in sets if rows]
+    if len(filled) <= 1:
+        return filled[0] if filled else EMPTY
+    if isinstance(filled[0], Digests):
+        values = np.concatenate([rows.values for rows in filled])
+        values.sort(kind="stable")  # Merges the inputs, each of them already in order.
+        return _distinct(values)
+    first = np.concatenate([rows.first for rows in filled])
+    last = np.concatenate([rows.last for rows in filled])
+    order = np.argsort(first, kind="stable")
+    return _join(first[order], np.maximum.accumulate(last[order]))
+
+
+def decode(data: bytes) -> RowSet:
+    if data[:1] == b"D":
+        return Digests(np.frombuffer(data, DIGEST, offset=1))
+    edges = np.frombuffer(zlib.decompress(data[1:]), "<u8").cumsum()
+    return Ranges(edges[::2].copy(), edges[1::2].copy())
+
+
+class GrowingSet:
+    """A set that takes many small additions, by merging only sets of similar size."""
+
+    def __init__(self) -> None:
+        self._levels: list[RowSet] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._levels))
+
+    def add(self, rows: RowSet) -> None:
+        """Add rows, none of which the set holds yet."""
+        if not rows:
+            return
+        while self._levels and len(self._levels[-1]) <= 2 * len(rows):
+            rows = union([self._levels.pop(), rows])
+        self._levels.append(rows)
+
+    def overlap(self, rows: RowSet) -> RowSet:
+        return union(rows & level for level in self._levels)
+
+    def whole(self) -> RowSet:
+        return union(self._levels)

@@ -1,0 +1,66 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowmark._keys import id_keys
+from rowmark._rowsets import DIGEST, GrowingSet, decode, row_set, union
+
+numbers = st.lists(st.integers(0, 30) | st.integers(2**64 - 10, 2**64 - 1), max_size=30)
+
+
+def as_integers(values):
+    return np.array(values, np.uint64)
+
+
+def as_digests(values):
+    # Little-endian leaves zeros at the end, which NumPy's byte strings like to ignore.
+    return np.frombuffer(b"".join(v.to_bytes(16, "little") for v in values), DIGEST)
+
+
+@pytest.mark.parametrize("keys", [as_integers, as_digests])
+@given(a=numbers, b=numbers)
+def test_row_sets_agree_with_python_sets(keys, a, b):
+    def same(rows, values):
+        return (
+            len(rows) == len(values)
+            and rows.keys().tobytes() == np.sort(keys(list(values))).tobytes()
+        )
+
+    left, right = row_set(keys(a)), row_set(keys(b))
+    assert same(decode(left.encode()), set(a))
+    assert same(left & right, set(a) & set(b))
+    assert same(left - right, set(a) - set(b))
+    assert same(union([left, right]), set(a) | set(b))
+    assert left.contains(keys(b)).tolist() == [value in a for value in b]
+
+
+@pytest.mark.parametrize("keys", [as_integers, as_digests])
+@given(st.lists(numbers, max_size=8))
+def test_a_growing_set_remembers_every_addition(keys, additions):
+    grown, model = GrowingSet(), set()
+    for values in additions:
+        overlap = grown.overlap(row_set(keys(values)))
+        assert len(overlap) == len(model & set(values))
+        grown.add(row_set(keys(values)) - overlap)
+        model |= set(values)
+        assert len(grown) == len(model)
+
+
+def test_a_dense_range_takes_a_few_bytes():
+    assert len(row_set(np.arange(5_000_000, dtype=np.uint64)).encode()) < 40
+
+
+def test_composite_ids_keep_their_boundaries():
+    rows = pa.table({"a": ["x:1:y", "x", "xy", "x"], "b": ["z", "y:1:z", "", "y"]})
+    assert len(row_set(id_keys(rows, ["a", "b"])[1])) == 4
+
+
+def test_an_id_keeps_its_key_at_any_width():
+    def keys(values, kind):
+        return id_keys(pa.table({"id": pa.array(values, kind)}), ["id"])[1].tobytes()
+
+    assert keys([-1, 5], pa.int8()) == keys([-1, 5], pa.int64())
+    assert keys(["é"], pa.string()) == keys(["é"], pa.large_string())
+    assert keys(["é"], pa.string()) == keys(["é"], pa.dictionary(pa.int8(), pa.string()))
