@@ -11,12 +11,12 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _environment():
-    with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as folder:
-        os.environ.update(ray_environment(folder))
-        os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # Workers import jobs.py.
-        yield
+def pytest_configure(config):
+    """Set Ray's environment before any test module imports it."""
+    folder = tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ.update(ray_environment(folder.name))
+    os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # Workers import jobs.py.
 
 
 @pytest.fixture(autouse=True)

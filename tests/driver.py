@@ -45,7 +45,7 @@ def run(kind="parquet", fn="copy", source="in", output="out", calls="calls", int
         jobs.Observed(getattr(jobs, fn), calls, **faults),
         output,
         config=jobs.config(id_column=ID_COLUMNS[kind], commit_interval_s=interval),
-        pipeline=(lambda rows: rows.map(dict)) if kind == "pipeline" else None,
+        pipeline=(lambda rows: rows.map(lambda row: row)) if kind == "pipeline" else None,
         batch_size=5,
     )
 

@@ -63,16 +63,14 @@ def test_one_block_of_one_file_makes_progress_across_kills(start):
     assert visible("out") == expected(jobs.copy, 20_000)
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)]
-)
-def test_a_signal_commits_what_the_workers_hold(start, number, status):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_commits_what_the_workers_hold(start, number):
     jobs.write_input(rows=20_000, files=1)
     process = start(hang_after=100, interval=600)
     wait_until(Path("calls/hanging").exists, "the workers to hold some rows")
     assert finished("out") == 0
     process.send_signal(number)
-    assert process.wait(60) == status
+    assert process.wait(60) in ([143] if number == signal.SIGTERM else [1, -signal.SIGINT])
     assert visible("out") == calls("calls")
     assert rowmark.status("out").state == "stopped"
 

@@ -125,7 +125,7 @@ def test_duplicate_ids_in_separate_blocks_of_a_dataset_fail_on_every_run(lazy):
     for _ in range(2):
         with pytest.raises(rowmark.IdError, match="ID 49 occurs more than once"):
             rowmark.run(
-                source.map(dict) if lazy else source,
+                source.map(lambda row: row) if lazy else source,
                 jobs.copy if lazy else Unloadable,
                 "out",
                 config=BY_N,

@@ -75,12 +75,13 @@ class InputFile:
 
     def read(self, segment: Segment, schema: pa.Schema, wanted: range) -> Iterator[pa.Table]:
         """Yield the ``wanted`` rows of a segment, in tables of a size that fits in memory."""
+        stored = pa.schema([field for field in schema if field.name not in self.partitions])
         with self.open() as stream:
             start = 0
             for piece in self._pieces(stream, segment):
                 cut = piece[max(0, wanted.start - start) : wanted.stop - start]
                 if isinstance(cut, list):
-                    cut = _jsonl.parse(cut, self.url, pa.schema([]))
+                    cut = _jsonl.parse(cut, self.url, stored)
                 if len(cut):
                     yield self.complete(cut, schema)
                 start += len(piece)

@@ -24,7 +24,9 @@ class Progress:
     def __init__(self, total: int | None) -> None:
         self._total = total
         self._started = self._logged = time.monotonic()
-        self._bar = tqdm(desc="rowmark", total=total, unit=" rows", disable=None, smoothing=0)
+        self._bar = tqdm(
+            desc="rowmark", total=total, unit=" rows", disable=not sys.stderr.isatty(), smoothing=0
+        )
 
     def update(self, rows: int) -> None:
         now = time.monotonic()

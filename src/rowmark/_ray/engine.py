@@ -1,7 +1,8 @@
 """Build the Dataset that does a run's work."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -76,10 +77,9 @@ class RayEngine:
 
     def execute(self, coordinator: Coordinator, work: Work, splits: list[Split] | None) -> None:
         self._check_nodes(coordinator, work, splits)
-        source, parcels = self._dataset, None
-        if splits:
-            parcels = [stages.wrap(split) for split in splits]
-        elif isinstance(source, MaterializedDataset) and source.size_bytes() < IN_DRIVER_BYTES:
+        source = self._dataset
+        parcels: Sequence[Iterable[Block]] | None = splits
+        if isinstance(source, MaterializedDataset) and source.size_bytes() < IN_DRIVER_BYTES:
             parcels = self._admit_here(coordinator, work)
             if not parcels:
                 return
@@ -87,7 +87,10 @@ class RayEngine:
         try:
             link = RayLink(mailbox)
             if parcels:
-                items = [{"parcel": parcel["parcel"][0].as_py()} for parcel in parcels]
+                items = [
+                    {"parcel": pickle.dumps(stages.Parcel(str(n), p))}
+                    for n, p in enumerate(parcels)
+                ]
                 source = ray.data.from_items(items, override_num_blocks=len(items))
             assert source is not None
             with settings(source):
@@ -110,7 +113,7 @@ class RayEngine:
         finally:
             ray.kill(mailbox)
 
-    def _admit_here(self, coordinator: Coordinator, work: Work) -> list[pa.Table]:
+    def _admit_here(self, coordinator: Coordinator, work: Work) -> list[list[Block]]:
         """Check and filter a small Dataset in the driver, before any worker starts."""
         books, blocks = coordinator.books, list(self.blocks(whole=True))
         refuse_duplicates(blocks)
@@ -127,7 +130,7 @@ class RayEngine:
         size = rows_per_block(books.admitted, self.workers(), work.batch_size)
         if self._pipeline:
             size = min(size, stages.PIPELINE_BATCHES * work.batch_size)
-        return [parcel for block in todo for parcel in stages.wrap_in_slices(block, size)]
+        return [[piece] for block in todo for piece in stages.slices(block, size)]
 
     def _through_pipeline(self, parcels: Dataset, link: RayLink) -> Dataset:
         assert self._pipeline is not None

@@ -4,13 +4,15 @@ Between stages, each row of the Dataset is a *parcel*: one whole block of work, 
 ``batch_size=1``, ``map_batches`` then hands over exactly one block for each task, on a GPU too.
 """
 
+import functools
+import itertools
 import os
 import pickle
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
 import ray
@@ -18,30 +20,42 @@ import ray
 from rowmark._books import ONE_FOR_ONE
 from rowmark._errors import IdError, PipelineError, RowmarkError
 from rowmark._keys import Block, first_repeat, id_keys, refuse_duplicates
-from rowmark._rowsets import EMPTY, row_set
+from rowmark._rowsets import EMPTY, RowSet, row_set
 from rowmark._step import Link, Model, Step, Stopped, Work
 from rowmark._watch import PULSE_S
 
 PIPELINE_BATCHES = 8  # A crash loses the pipeline's work on a block, so its blocks stay small.
 
 
-def wrap(blocks: Iterable[Block], delivery: Any = None) -> pa.Table:
-    return pa.table({"parcel": pa.array([pickle.dumps((blocks, delivery))], pa.large_binary())})
+class Parcel(NamedTuple):
+    ticket: str  # Names the block, and stays the same through every attempt at it.
+    blocks: Iterable[Block]
+    delivery: tuple[str, RowSet, str] | None = None  # For the books, after a pipeline.
 
 
-def unwrap(parcels: pa.Table) -> Iterator[tuple[Iterable[Block], Any]]:
+@functools.lru_cache(maxsize=1)
+def _counter(task: str | None) -> Iterator[int]:
+    return itertools.count()
+
+
+def wrap(block: Block, delivery: tuple[str, RowSet, str] | None = None) -> pa.Table:
+    task = ray.get_runtime_context().get_task_id()  # Ray keeps this when it replays a task.
+    parcel = Parcel(f"{task}/{next(_counter(task))}", [block], delivery)
+    return pa.table({"parcel": pa.array([pickle.dumps(parcel)], pa.large_binary())})
+
+
+def unwrap(parcels: pa.Table) -> Iterator[Parcel]:
     return (pickle.loads(parcel.as_buffer()) for parcel in parcels["parcel"])
 
 
-def wrap_in_slices(block: Block, size: int) -> Iterator[pa.Table]:
+def slices(block: Block, size: int) -> Iterator[Block]:
     for start in range(0, len(block), size):
         piece = block.slice(start, size)
         # Pickle would take along the whole table behind a slice. Arrow's own format doesn't.
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, piece.rows.schema) as writer:
             writer.write_table(piece.rows)
-        rows = pa.ipc.open_stream(sink.getvalue()).read_all()
-        yield wrap([Block(rows, piece.keys, piece.id_columns)])
+        yield Block(pa.ipc.open_stream(sink.getvalue()).read_all(), piece.keys, piece.id_columns)
 
 
 @contextmanager
@@ -66,22 +80,21 @@ def admit(
         todo, size = link.ask("admit", kind, found, workers, batch_size)
         if todo:
             block = block.where(todo.contains(keys)) if len(todo) < len(block) else block
-            yield from wrap_in_slices(
-                block, min(size, PIPELINE_BATCHES * batch_size) if piped else size
-            )
+            size = min(size, PIPELINE_BATCHES * batch_size) if piped else size
+            yield from map(wrap, slices(block, size))
 
 
 def read(parcels: pa.Table, link: Link, batch_size: int) -> Iterator[pa.Table]:
     """Read a split for the pipeline."""
     with reporting(link):
-        for blocks, _ in unwrap(parcels):
-            for block in blocks:
-                yield from wrap_in_slices(block, PIPELINE_BATCHES * batch_size)
+        for parcel in unwrap(parcels):
+            for block in parcel.blocks:
+                yield from map(wrap, slices(block, PIPELINE_BATCHES * batch_size))
 
 
 def enter_pipeline(parcels: pa.Table) -> Iterator[pa.Table]:
-    for blocks, _ in unwrap(parcels):
-        yield from (block.rows for block in blocks)
+    for parcel in unwrap(parcels):
+        yield from (block.rows for block in parcel.blocks)
 
 
 def leave_pipeline(rows: pa.Table, link: Link, ids: Sequence[str]) -> Iterator[pa.Table]:
@@ -95,7 +108,7 @@ def leave_pipeline(rows: pa.Table, link: Link, ids: Sequence[str]) -> Iterator[p
         if len(found) < len(block):
             name = block.name(first_repeat(keys, EMPTY))
             raise PipelineError(f"{name} came out of the pipeline twice. {ONE_FOR_ONE}")
-        yield wrap([block], (kind, found, block.names()))
+        yield wrap(block, (kind, found, block.names()))
 
 
 class Worker:
@@ -105,10 +118,9 @@ class Worker:
         self._work, self._link, self._model = work, link, Model(work)
 
     def __call__(self, parcels: pa.Table) -> pa.Table:
-        task = ray.get_runtime_context().get_task_id()  # The same for every attempt.
         with reporting(self._link):
-            for index, (blocks, delivery) in enumerate(unwrap(parcels)):
-                step = Step(self._work, self._model, self._link, f"{task}/{index}")
+            for ticket, blocks, delivery in unwrap(parcels):
+                step = Step(self._work, self._model, self._link, ticket)
                 with _pulsing(step, self._link):
                     step.run(blocks, delivery)
         return pa.table({"done": [True]})

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -33,7 +34,8 @@ def settings(dataset: Dataset) -> Iterator[None]:
 
     def only_warnings(line: logging.LogRecord) -> bool:
         # Errors reach the caller as exceptions, and the progress bar is ours.
-        return line.levelno == logging.WARNING and "Progress bars" not in str(line.msg)
+        wanted = line.levelno == logging.WARNING and "Progress bars" not in str(line.msg)
+        return wanted or not line.name.startswith("ray.data")
 
     with ExitStack() as undo:
         for name, value in _SETTINGS.items():
@@ -70,7 +72,8 @@ def supervise(steps: Dataset, mailbox: Any, coordinator: Coordinator, total: int
     def consume() -> None:
         with suppress(Stopped):
             try:
-                steps.materialize()
+                # Not materialize(), which ends by polling every process, even a frozen one.
+                deque(steps.iter_internal_ref_bundles(), maxlen=0)
             except Exception as error:
                 failures.append(error)
             ended.set()

@@ -1,0 +1,92 @@
+PYTHON ?= python3
+# A command that wraps whatever starts Ray or an S3 client, such as .ci/isolate.
+ISOLATE ?=
+PORT ?= 8000
+PAGE ?=
+
+BIN := .venv/bin
+UV := $(BIN)/uv pip install --quiet --compile-bytecode
+SPHINX := $(BIN)/sphinx-build -n -W -c .
+RUN := $(ISOLATE) env -u PYTHONDONTWRITEBYTECODE HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 \
+	PYTHONPATH=$(CURDIR)/doc/_tools
+
+.PHONY: help setup demo test lint vale pytest doctest doctest-torch doctest-unfixed browser-test \
+	package-test compat-test chaos bench html serve
+.NOTPARALLEL:
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+
+setup: .venv/programs.ok .venv/model.ok .venv/dstack.ok ## Install every tool into .venv
+
+demo: .venv/model.ok ## Embed real text, kill the job, resume it and count the rows
+	@$(RUN) $(BIN)/python doc/examples/demo.py
+
+test: lint vale pytest doctest ## Run ruff, mypy, Vale, pytest and doctest
+
+lint: .venv/python.ok ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+vale: .venv/programs.ok ## Lint the pages, the README and the docstrings
+	.venv/tools/bin/vale README.md doc src
+
+pytest: setup html ## Test the library and the site
+	$(RUN) $(BIN)/pytest --ignore tests/site/test_browser.py --ignore tests/test_package.py $(ARGS)
+
+doctest: .venv/programs.ok .venv/model.ok ## Run every example, or one page with PAGE=tips/tasks
+	$(RUN) PAGE="$(PAGE)" $(SPHINX) -b doctest doc _build/doctest
+
+doctest-torch: .venv/torch.ok ## Run the distributed training page
+	$(MAKE) doctest PAGE=tips/training
+
+doctest-unfixed: setup .venv/torch.ok ## Take the fix out of every tip, and see each one fail
+	$(RUN) $(BIN)/python tests/site/unfix.py
+
+browser-test: setup html ## Search, copy and run snippets in Chromium, which must be on PATH
+	$(RUN) $(BIN)/pytest tests/site/test_browser.py
+
+package-test: .venv/programs.ok ## Run the quickstart from a wheel and from a git URL
+	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/test_package.py
+
+compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
+	$(BIN)/uv venv --quiet --clear --python 3.13 .venv/compat
+	$(UV) --python .venv/compat -e . --group test --group oldest
+	$(RUN) .venv/compat/bin/pytest --ignore tests/site --ignore tests/test_package.py $(ARGS)
+
+chaos: .venv/programs.ok ## SIGKILL drivers, workers and nodes at random, on disk and on S3
+	$(RUN) $(BIN)/python tests/chaos.py $(ARGS)
+
+bench: .venv/programs.ok .venv/model.ok .venv/daft.ok ## Measure rowmark beside its peers
+	$(RUN) $(BIN)/python tests/bench/main.py $(ARGS)
+
+html: .venv/python.ok ## Build the site into _build/html
+	$(SPHINX) --quiet --fresh-env -b html doc _build/html
+
+serve: html ## Serve the site on PORT, 8000 by default
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory _build/html $(PORT)
+
+.venv/python.ok: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.13.15
+	$(UV) --python .venv -e . --group dev
+	@touch $@
+
+.venv/programs.ok: .venv/python.ok doc/_tools/install_programs.py
+	$(BIN)/python doc/_tools/install_programs.py .venv/tools
+	@touch $@
+
+.venv/model.ok: .venv/python.ok
+	cd doc/examples && ../../$(BIN)/python -c "import embed; embed.Embed()"
+	@touch $@
+
+.venv/torch.ok: .venv/python.ok
+	$(BIN)/pip install --quiet -e ".[torch]"
+	@touch $@
+
+# dstack and Daft pin versions of their own, so each gets an environment of its own.
+.venv/dstack.ok .venv/daft.ok: .venv/%.ok: .venv/python.ok
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
+	$(UV) --python .venv/$* --group $*
+	@touch $@

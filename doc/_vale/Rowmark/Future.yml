@@ -1,0 +1,6 @@
+extends: existence
+message: "'%s' looks ahead. Use the present tense."
+level: error
+ignorecase: true
+raw:
+  - (?:(?<!\bat )\bwill|\bwon['’]t|\bshall|\b\w+['’]ll|\b(?:am|is|are)(?:n['’]t| not)? going to|['’](?:s|re) going to)\b

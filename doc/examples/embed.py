@@ -1,0 +1,45 @@
+"""Embed paragraphs.jsonl into embeddings/. After any failure, run it again."""
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import rowmark
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
+
+
+class Embed:
+    def __init__(self):  # Runs once in each worker.
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        self.tokenizer.enable_truncation(128)
+        self.tokenizer.enable_padding()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # Ray starts one worker for each CPU.
+        weights = hf_hub_download(MODEL, "onnx/model.onnx")
+        self.model = onnxruntime.InferenceSession(weights, options)
+
+    def __call__(self, batch):
+        encoded = self.tokenizer.encode_batch(list(batch["text"]))
+        ids = np.array([text.ids for text in encoded])
+        mask = np.array([text.attention_mask for text in encoded])
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
+        tokens = self.model.run(None, inputs)[0]
+        vectors = (tokens * mask[..., None]).sum(axis=1, dtype=np.float32)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        return {**batch, "embedding": vectors}
+
+
+def main(model=Embed):
+    return rowmark.run(
+        "paragraphs.jsonl",
+        model,
+        "embeddings",
+        config=rowmark.CheckpointConfig(version=MODEL, commit_interval_s=2),
+        batch_size=16,
+    )
+
+
+if __name__ == "__main__":
+    print(main())
