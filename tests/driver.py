@@ -10,6 +10,7 @@ from pathlib import Path
 import jobs
 
 import rowmark
+from rowmark._storage import to_url
 
 ROWS = 400
 ID_COLUMNS = {
@@ -34,7 +35,7 @@ def run(kind="parquet", fn="copy", source="in", output="out", calls="calls", int
 
     source = {
         "jsonl": lambda: "in.jsonl.gz",
-        "dataset": lambda: ray.data.read_parquet(os.path.abspath(source)),
+        "dataset": lambda: ray.data.read_parquet(to_url(source)),
         "from_items": lambda: ray.data.from_items(
             jobs.table(range(ROWS)).to_pylist(), override_num_blocks=4
         ),

@@ -77,6 +77,13 @@ def test_known_bad_rows_do_not_make_a_rerun_hopeless():
         assert report.rows_failed == 200
 
 
+def test_a_rerun_gets_past_a_long_stretch_of_bad_rows():
+    arguments = (write_input(rows=2000), Picky(range(150)), "out")
+    with pytest.raises(rowmark.ModelError, match="each rerun gets 100 further"):
+        rowmark.run(*arguments, config=config(max_failed_rows=1000))
+    assert rowmark.run(*arguments, config=config(max_failed_rows=1000)).rows_failed == 150
+
+
 def test_a_model_that_fails_to_load_shows_why():
     with pytest.raises(rowmark.ModelError, match=r"(?s)failed to load.*the model loaded"):
         rowmark.run(write_input(), jobs.Unloadable, "out", config=config(max_failed_rows=100))

@@ -58,7 +58,8 @@ def test_failed_spells_out_control_characters(capsys):
 @pytest.mark.parametrize("command", ["status", "verify", "repair", "failed"])
 def test_a_command_imports_no_ray_and_writes_nothing(command, capsys):
     before = jobs.snapshot(".")
-    script = f"import sys, rowmark._cli as c; c.main(['{command}', 'out']); sys.exit('ray' in sys.modules)"
+    script = f"import sys, rowmark._cli as c; c.main(['{command}', 'out'])\n"
+    script += "sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert main([command, "typo"]) == 2
     assert "Found no checkpoint" in capsys.readouterr().err

@@ -117,14 +117,37 @@ def test_globs(place, source, rows):
 
 
 def test_an_output_inside_the_source_is_not_input():
-    rowmark.run(write_input(), None, "in/out")
-    assert rowmark.run("in", None, "in/out").rows_processed == 0
+    config = jobs.config(checkpoint_path="in/progress")
+    rowmark.run(write_input(), None, "in/out", config=config)
+    assert rowmark.run("in", None, "in/out", config=config).rows_processed == 0
+
+
+def test_files_may_differ_in_encoding_but_not_in_meaning():
+    def write(name, column):
+        pq.write_table(pa.table({"n": [100], "name": column}), f"in/{name}.parquet")
+
+    pq.write_table(pa.table({}), f"{write_input()}/empty.parquet")
+    write("categories", pa.array(["x"]).dictionary_encode())
+    assert rowmark.run("in", None, "out", config=jobs.config(id_column="n")).rows_written == 101
+    write("bytes", [b"x"])
+    with pytest.raises(rowmark.InputError, match="both string and binary"):
+        rowmark.run("in", None, "other")
+
+
+def test_a_broken_link_and_a_delta_table_are_refused():
+    os.symlink("not-downloaded", f"{write_input()}/link.parquet")
+    with pytest.raises(rowmark.StorageError, match="leads nowhere"):
+        rowmark.run("in", None, "out")
+    open_store(write_input("delta")).write("_delta_log/0.json", b"{}")
+    with pytest.raises(rowmark.InputError, match="Delta table"):
+        rowmark.run("delta", None, "out")
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("more.csv", b"n\n1", "doesn't end in .parquet"),
+        ("dataset_info.json", b"{}", "may be metadata"),
         ("torn.parquet", b"PAR1", "Can't read"),
         ("torn.jsonl.gz", gzip.compress(CLEAN)[:-20], "Can't read"),
         ("text.jsonl", b'{"n": "one"}', "disagrees with the other input files"),

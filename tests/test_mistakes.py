@@ -92,6 +92,9 @@ def test_a_changed_job_needs_its_token(change, message):
 def test_an_argument_that_is_not_json_passes():
     run(scaled, fn_kwargs={"client": object()})
     assert run(scaled, fn_kwargs={"client": object()}).rows_skipped == 100
+    run(scaled, "other", fn_kwargs={"options": {"prompt": "a", "client": object()}})
+    with pytest.raises(rowmark.JobChangedError):
+        run(scaled, "other", fn_kwargs={"options": {"prompt": "b", "client": object()}})
 
 
 def test_no_token_bridges_a_change_in_what_identifies_a_row():
@@ -131,6 +134,25 @@ def test_accepting_a_change_of_input_keeps_the_progress(change):
     pq.write_table(jobs.table([100]), f"{source}/00.parquet")
     assert run(source=source).rows_processed == 1
     assert visible("out") == expected(jobs.copy, 101)
+
+
+def test_another_file_of_the_same_name_is_new_work():
+    run(source=write_input("monday", rows=2, files=1))
+    with pytest.raises(rowmark.JobChangedError, match="has left the source") as refusal:
+        run(source=write_input("tuesday", rows=30, files=1))
+    assert run(source="tuesday", resume_from=token(refusal)).rows_processed == 30
+
+
+def test_removing_a_stray_file_unblocks_the_job():
+    run(None)
+    pq.write_table(pa.table({"n": [100], "stray": [1]}), "in/stray.parquet")
+    pq.write_table(jobs.table([101]), "in/z.parquet")
+    with pytest.raises(rowmark.SchemaError):
+        run(None)
+    os.remove("in/stray.parquet")
+    with pytest.raises(rowmark.JobChangedError) as refusal:
+        run(None)
+    assert run(None, resume_from=token(refusal)).rows_processed == 1
 
 
 def test_a_file_that_changes_during_the_run_is_refused():

@@ -20,7 +20,10 @@ def private(tmp_path_factory):
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False}
     )
-    join = f"mount -t tmpfs own {folder} && exec env RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 ray start --node-ip-address=127.0.0.1 --block --num-cpus=1 --address={cluster.address}"
+    join = f"mount -t tmpfs own {folder} && exec env RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 "
+    join += (
+        f"ray start --node-ip-address=127.0.0.1 --block --num-cpus=1 --address={cluster.address}"
+    )
     node = subprocess.Popen(["unshare", "-rm", "sh", "-c", join], stdout=sys.stderr)
     ray.init(address=cluster.address)
     wait_until(lambda: ray.cluster_resources().get("CPU"), "the node to join")

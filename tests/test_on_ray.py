@@ -243,5 +243,6 @@ def test_a_terminal_gets_a_bar_and_little_from_ray(cluster):
 
 def test_a_finished_job_starts_no_ray():
     rowmark.run(write_input(), jobs.copy, "out")
-    script = "import sys, jobs, rowmark; rowmark.run('in', jobs.copy, 'out'); sys.exit('ray' in sys.modules)"
+    script = "import sys, jobs, rowmark; rowmark.run('in', jobs.copy, 'out')\n"
+    script += "sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

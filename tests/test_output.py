@@ -68,6 +68,12 @@ def test_values_pass_through_fn_unchanged(batch_format, batch_size):
             "time": [dt.datetime(2026, 1, 2, tzinfo=dt.UTC), None, None],
             "map": pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int8())),
             "vector": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2)),
+            "days": [[dt.date(2026, 1, 2)], None, []],
+            "gaps": [[0.5, None], None, []],
+            "deep": pa.array(
+                [{"at": 1_000_000_001, "tags": [("k", 1)]}, None, {}],
+                pa.struct({"at": pa.timestamp("ns", "UTC"), "tags": pa.map_("string", "int8")}),
+            ),
             "label": pa.array(["x", "y", None]).dictionary_encode(),
         }
     )
@@ -78,15 +84,23 @@ def test_values_pass_through_fn_unchanged(batch_format, batch_size):
     assert pq.read_table("out").sort_by("n").to_pylist() == rows.to_pylist()
 
 
-def test_a_model_may_reuse_its_output_buffer():
-    buffer = np.zeros(10, int)
+@pytest.mark.parametrize("wrap", [dict, pa.table, lambda d: pd.DataFrame(d, copy=False)])
+def test_a_model_may_reuse_its_output_buffer(wrap):
+    buffer = np.zeros(1, int)
 
     def reuse(batch):
-        buffer[:] = batch["n"]
-        return {"n": buffer}
+        for buffer[0] in batch["n"]:
+            yield wrap({"n": buffer})
 
     rowmark.run(write_input(rows=400), reuse, "out", batch_size=10)
     assert jobs.visible("out") == jobs.expected(jobs.copy, 400)
+
+
+def test_an_index_and_a_mask_are_kept():
+    rowmark.run(write_input(), lambda f: f.set_index("n"), "indexed", batch_format="pandas")
+    assert jobs.visible("indexed") == jobs.expected(jobs.copy, 100)
+    rowmark.run("in", lambda batch: {"n": np.ma.masked_less(batch["n"], 10)}, "masked")
+    assert jobs.visible("masked")[None] == 10
 
 
 def test_fn_may_yield_and_may_drop_everything():
@@ -138,6 +152,8 @@ def test_a_later_part_is_never_bent_to_fit(first, later):
         (None, "returned NoneType"),
         ({"a": [1], "b": [1, 2]}, "unequal length"),
         ({"a": "text"}, "single str"),
+        ({"a": np.array(1.0)}, "single ndarray"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "a column name twice"),
         ({"a": [object()]}, "Can't store column 'a'"),
     ],
 )

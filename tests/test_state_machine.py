@@ -1,4 +1,4 @@
-"""Interleave replays, zombie workers, rival drivers and repairs, in orders that Hypothesis picks."""
+"""Interleave replays, zombie workers, rival drivers and repairs, as Hypothesis picks."""
 
 import os
 import shutil

@@ -27,12 +27,14 @@ def enter():
     os.chdir(tempfile.mkdtemp(dir=_root))
 
 
-def start_ray():
+def start_ray(share=False):
     """Start one cluster for a page. Its GPU is a logical one, with no hardware behind it."""
     import ray
 
     if not ray.is_initialized():
         ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False, log_to_driver=False)
+    if share:  # With the scripts that the page starts.
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 
 
 def write(name, text):
@@ -99,7 +101,7 @@ class Builder(doctest.DocTestBuilder):
         from harness import S3Server
 
         global _root
-        start = os.getcwd()
+        start, environment = os.getcwd(), dict(os.environ)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as _root:
             mark = os.environ["ROWMARK_PAGE"] = uuid.uuid4().hex
             try:
@@ -109,6 +111,8 @@ class Builder(doctest.DocTestBuilder):
             finally:
                 os.chdir(start)
                 _end_processes(mark)
+                os.environ.clear()
+                os.environ.update(environment)
 
     def init(self):
         from harness import ray_environment

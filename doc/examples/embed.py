@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import rowmark
 
@@ -12,9 +12,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 class Embed:
     def __init__(self):  # Runs once in each worker.
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.enable_truncation(128)
-        self.tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = Padding(), Truncation(128)
+        self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # Ray starts one worker for each CPU.
         weights = hf_hub_download(MODEL, "onnx/model.onnx")

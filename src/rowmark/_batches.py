@@ -50,7 +50,8 @@ def _to_numpy(column: Any) -> np.ndarray:
         return values.reshape(len(column), kind.list_size, *values.shape[1:])
     # NumPy has no null integer. Floats would round the large ones, so these stay Python objects.
     plain = column.flatten() if pa.types.is_list(kind) or pa.types.is_large_list(kind) else column
-    if plain.type.num_fields or (plain.null_count and pa.types.is_integer(plain.type)):
+    lossy = plain is not column and (plain.null_count or pa.types.is_temporal(plain.type))
+    if lossy or plain.type.num_fields or (plain.null_count and pa.types.is_integer(plain.type)):
         return _objects(column.to_pylist())
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
@@ -60,14 +61,19 @@ def to_table(result: Any, rows: pa.Table) -> pa.Table:
     pandas = sys.modules.get("pandas")
     if isinstance(result, pa.Table | pa.RecordBatch):
         columns = list(zip(result.column_names, result.columns, strict=True))
-    elif isinstance(result, Mapping) or (pandas and isinstance(result, pandas.DataFrame)):
+    elif isinstance(result, Mapping):
         columns = list(result.items())
+    elif pandas and isinstance(result, pandas.DataFrame):
+        named = [name for name in result.index.names if name is not None and name not in result]
+        columns = list((result.reset_index(named) if named else result).items())
     else:
         raise SchemaError(
             f"fn returned {type(result).__name__}. Return a dict of arrays, a pandas DataFrame or "
             "an Arrow table. To drop every row of a batch, return {}."
         )
-    arrays, inputs = [], rows.column_names
+    names, arrays, inputs = [str(name) for name, _ in columns], [], rows.column_names
+    if len(set(names)) < len(names):
+        raise SchemaError(f"fn returned a column name twice, in {names}. Rename one.")
     for name, values in columns:
         try:
             arrays.append(_to_arrow(values, rows[name] if name in inputs else None))
@@ -77,9 +83,9 @@ def to_table(result: Any, rows: pa.Table) -> pa.Table:
                 "type for each row, in a list or an array."
             ) from None
     if len(set(map(len, arrays))) > 1:
-        lengths = {name: len(array) for (name, _), array in zip(columns, arrays, strict=True)}
+        lengths = dict(zip(names, map(len, arrays), strict=True))
         raise SchemaError(f"fn returned columns of unequal length, {lengths}. Make them equal.")
-    return pa.Table.from_arrays(arrays, [str(name) for name, _ in columns])
+    return pa.Table.from_arrays(arrays, names)
 
 
 def _to_arrow(values: Any, source: pa.ChunkedArray | None) -> Any:
@@ -88,9 +94,11 @@ def _to_arrow(values: Any, source: pa.ChunkedArray | None) -> Any:
         if pa.types.is_dictionary(values.type):
             return values.cast(values.type.value_type)
         if not _is_extension(values.type) or not values.type.storage_type.num_fields:
-            return values
+            # Arrow wraps NumPy's memory, where a model may write its next result. So copy.
+            return pa.concat_arrays(getattr(values, "chunks", [values]) or [pa.nulls(0)])
         values = _to_numpy(values)  # A tensor type, which readers without Ray can't open.
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+    single = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
+    if single or not hasattr(values, "__len__"):
         raise TypeError(f"it is a single {type(values).__name__}")
     nan_is_null = source is not None and source.null_count > 0
     if hasattr(values, "iloc"):  # A pandas Series.
@@ -100,7 +108,7 @@ def _to_arrow(values: Any, source: pa.ChunkedArray | None) -> Any:
             )
         values, nan_is_null = values.to_numpy(), True
     elif not isinstance(values, list | tuple):
-        values = np.asarray(values)
+        values = np.asanyarray(values)
     if isinstance(values, np.ndarray) and values.dtype.kind not in "OSU":
         return _from_numpy(values, source, nan_is_null)
     if getattr(values, "ndim", 1) > 1:
@@ -122,9 +130,7 @@ def _are_embeddings(values: Any) -> bool:
 
 
 def _from_numpy(values: np.ndarray, source: pa.ChunkedArray | None, nan_is_null: bool) -> Any:
-    # Copy, because a model may write its next result into the same buffer.
-    flat = values.flatten() if values.flags.writeable else values.ravel()
-    array = pa.array(flat, from_pandas=nan_is_null)
+    array = pa.array(values.flatten(), from_pandas=nan_is_null)  # Also a copy.
     if source is not None and pa.types.is_timestamp(source.type) and values.dtype.kind == "M":
         array = array.cast(pa.timestamp(getattr(array.type, "unit", "s"), source.type.tz))
     return _nest(array, values.shape)
@@ -141,9 +147,11 @@ def _nest(array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
 def _from_objects(values: list[Any], source: pa.ChunkedArray | None, nan_is_null: bool) -> Any:
     if values and isinstance(values[0], np.ndarray) and values[0].ndim > 1:
         values = [value if value is None else list(map(list, value)) for value in values]
-    if source is not None and pa.types.is_map(source.type):
-        with suppress(pa.ArrowException):
-            return pa.array(values, source.type)
+    if source is not None and source.type.num_fields:
+        with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+            array = pa.array(values, source.type)
+            if array.to_pylist() == values:
+                return array
     try:
         array = pa.array(values, from_pandas=nan_is_null)
     except OverflowError:

@@ -32,7 +32,7 @@ class Committer:
 
     def __init__(self, checkpoint: Checkpoint, publisher: Executor) -> None:
         self.checkpoint, self._publisher = checkpoint, publisher
-        self.id_kind = checkpoint.ledger.id_kind
+        self.id_kind = checkpoint.ledger.id_kind if checkpoint.ledger.parts else None
         self.schema = checkpoint.ledger.schema
         self.finished = GrowingSet()
         self.failed: dict[str, dict[str, Any]] = {}
@@ -86,7 +86,8 @@ class Committer:
         self.failed |= failed
         if failed:
             fields["failed"] = list(failed.values())
-        if recovered := self._finished_among([*ledger.failures, *failed]):
+        known = ledger.failures if ledger.id_kind == self.id_kind else {}
+        if recovered := self._finished_among([*known, *failed]):
             fields["recovered"] = recovered
             for key in recovered:
                 self.failed.pop(key, None)

@@ -117,7 +117,8 @@ class Coordinator:
     def refuse_hopeless(self) -> None:
         raise ModelError(
             f"fn raised on all {len(self.committer.failed)} rows that it tried. Fix fn, then run "
-            f"again. {self._last_failure()}"
+            f"again. If the rows are at fault, each rerun gets {HOPELESS} further. "
+            f"{self._last_failure()}"
         )
 
     def _last_failure(self) -> str:

@@ -116,17 +116,28 @@ def open_parquet(stream: pa.NativeFile) -> pq.ParquetFile:
     return pq.ParquetFile(stream, buffer_size=4 << 20, pre_buffer=False)
 
 
-def find_files(sources: Sequence[Location], options: Options, output: str) -> list[InputFile]:
+def find_files(
+    sources: Sequence[Location], options: Options, own: list[Location]
+) -> list[InputFile]:
     """List the files of each source in a fixed order, without the job's own."""
     found: dict[str, InputFile] = {}
     for source in sources:
-        files = [f for f in _expand(to_url(source), options) if not f.url.startswith(f"{output}/")]
+        url = to_url(source)
+        # An output or checkpoint that covers the whole source gets a refusal of its own later.
+        skip = tuple(f"{f}/" for f in map(to_url, own) if not f"{url}/".startswith(f"{f}/"))
+        files = [file for file in _expand(url, options) if not file.url.startswith(skip)]
         if not files:
             raise InputError(
                 f"Found no input files at {os.fspath(source)!r}. Pass a file, a folder or a glob "
                 "of Parquet or JSON Lines files, outside the output."
             )
+        parquet = any(file.is_parquet for file in files)
         for file in files:
+            if file.info.name.lower().endswith(".json") and parquet:
+                raise InputError(
+                    f"{file.url!r} sits among Parquet files, so it may be metadata. Use a glob "
+                    "such as folder/*.parquet, and list any file of rows separately."
+                )
             if not _SUFFIX.search(file.info.name):
                 raise InputError(
                     f"{file.url!r} doesn't end in .parquet or .jsonl. Leave it out with a glob "
@@ -144,6 +155,10 @@ def _expand(url: str, options: Options) -> list[InputFile]:
             return [InputFile(store, info)]
     store, pattern = open_store(url, options), ["**"]
     files = store.files(hidden=False)
+    if files and store.files("_delta_log"):
+        raise InputError(
+            f"{url!r} is a Delta table, whose files hold old rows. Use ray.data.read_delta."
+        )
     if not files and (wildcard := re.search(r"/[^/]*[*?[]", url)):
         store = open_store(url[: wildcard.start()] or "/", options)
         files, pattern = store.files(hidden=False), url[wildcard.start() + 1 :].split("/")

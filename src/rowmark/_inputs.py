@@ -32,6 +32,7 @@ class Inputs:
         self.schema: pa.Schema | None = None
         self._known: dict[str, dict[str, Any]] = {}  # The log's word on each file, by URL.
         self._gone: list[dict[str, Any]] = []
+        self._changed = False  # If so, the logged columns may no longer be those of the files.
 
     def changes(self, ledger: Ledger) -> list[str]:
         """Match files with the log's. Positions mean nothing in a file that has changed."""
@@ -40,18 +41,23 @@ class Inputs:
         self._known = {known["url"]: known for known in logged if known["url"] in present}
         for known in logged:
             if known["url"] not in present:
-                absent[known["name"]].append(known)
+                absent[known["name"], known["stamp"][0]].append(known)
         for file in self.files:
-            if file.url not in self._known and absent[file.info.name]:
-                known = self._known[file.url] = absent[file.info.name].pop()
-                changes.append(f"{known['url']!r} seems to have moved to {file.url!r}")
+            if file.url not in self._known and (twins := absent[file.info.name, file.info.size]):
+                known = self._known[file.url] = twins.pop()
+                changes.append(
+                    f"{known['url']!r} seems to have moved to {file.url!r}, "
+                    "where its finished positions would count as finished"
+                )
             elif file.url in self._known and self._known[file.url]["stamp"] != _stamp(file):
                 changes.append(
                     f"{file.url!r} changed (now {file.info.size} bytes, tag {file.info.etag}), "
                     "so its finished positions may hold other rows"
                 )
         self._gone = [known for group in absent.values() for known in group if "gone" not in known]
-        return changes + [f"{known['url']!r} has left the source" for known in self._gone]
+        changes += [f"{k['url']!r} has left the source, but not the output" for k in self._gone]
+        self._changed = bool(changes)
+        return changes
 
     def plan(self, checkpoint: Checkpoint, books: Books, mapper: Mapper) -> list[Piece]:
         """Survey the files that the log doesn't describe, and log what this run has to do."""
@@ -59,7 +65,8 @@ class Inputs:
         fresh = [file for file in self.files if not self._is_known(file)]
         surveys = iter(mapper(partial(survey, id_columns=self._id_columns), fresh))
         news = [known | {"gone": True} for known in self._gone]
-        self.schema, next_number = ledger.input_schema, max(ledger.inputs, default=-1) + 1
+        self.schema = None if self._changed else ledger.input_schema
+        next_number = max(ledger.inputs, default=-1) + 1
         for file in self.files:
             known = self._known.get(file.url)
             number = known["number"] if known else next_number
@@ -85,8 +92,7 @@ class Inputs:
                 yield Block(rows, id_keys(rows, self._id_columns)[1], self._id_columns)
 
     def _is_known(self, file: InputFile) -> bool:
-        known = self._known.get(file.url, {"gone": True})
-        return "gone" not in known and (known["url"], known["stamp"]) == (file.url, _stamp(file))
+        return not self._changed and "gone" not in self._known.get(file.url, {"gone": True})
 
     def _unfinished(self, file: InputFile, number: int, found: Survey, books: Books) -> list[Piece]:
         first, count = number << POSITION_BITS, sum(segment.rows for segment in found.segments)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,12 @@ from rowmark._ledger import Ledger
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    def stand_in(other: object) -> object:
+        return os.fspath(other) if isinstance(other, os.PathLike) else type(other).__name__
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=stand_in).encode()).hexdigest()[
+        :16
+    ]
 
 
 def describe_job(

@@ -64,13 +64,15 @@ class Ledger:
         getattr(self, f"_on_{entry['kind']}")(entry)
 
     def _on_start(self, entry: Entry) -> None:
+        if not self.parts and self.job != entry["job"]:
+            self.failures = {}
         self.epoch, self.output, self.job = entry["number"], entry["output"], entry["job"]
         self.runs.add(self.epoch)
         self.started, self.rows_this_run = entry["time"], 0
         self.fault = self.ending = None
         if not self.parts:  # With nothing committed, nothing binds the new job.
-            self.id_kind = self.schema = self.input_schema = None
-            self.inputs, self.failures = {}, {}
+            self.schema = self.input_schema = None
+            self.inputs = {}
 
     def _on_plan(self, entry: Entry) -> None:
         self.rows_total = entry["total"]
@@ -79,6 +81,8 @@ class Ledger:
             self.input_schema = unpack_schema(entry["input_schema"])
 
     def _on_commit(self, entry: Entry) -> None:
+        if self.id_kind != entry["id_kind"]:
+            self.failures = {}
         self.id_kind, self.last_commit = entry["id_kind"], entry["time"]
         for part in map(Part._make, entry["parts"]):
             self.parts[part.name] = part

@@ -19,7 +19,7 @@ from rowmark._errors import ConfigError
 from rowmark._files import find_files
 from rowmark._job import describe_job
 from rowmark._step import Work
-from rowmark._storage import Location, to_url
+from rowmark._storage import Location
 
 if TYPE_CHECKING:
     from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
@@ -90,7 +90,7 @@ def run(
     require(fn is None or callable(fn), "fn", fn, "a function, a class or None")
     call = fn.__call__ if isinstance(fn, type) else fn
     waits = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
-    require(not waits, "fn", fn, "a plain function, which may call asyncio.run")
+    require(not waits, "fn", "async def ...", "a plain function, which may call asyncio.run")
     require(pipeline is None or callable(pipeline), "pipeline", pipeline, "a function")
     require(isinstance(batch_size, int) and batch_size > 0, "batch_size", batch_size, "1 or more")
     require(batch_format in FORMATS, "batch_format", batch_format, f"one of {FORMATS}")
@@ -110,7 +110,8 @@ def run(
         paths = list(source) if isinstance(source, list | tuple) else [source]
         valid = bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
         require(valid, "source", type(source), "a path, a list of paths or a ray.data.Dataset")
-        files = find_files(cast("list[Location]", paths), config.storage_options, to_url(output))
+        own = [output, config.checkpoint_path or output]
+        files = find_files(cast("list[Location]", paths), config.storage_options, own)
     checkpoint = Checkpoint.claim(output, config.checkpoint_path, config.storage_options)
     arguments: dict[str, Any] = {
         "fn_kwargs": fn_kwargs or {},

@@ -18,7 +18,7 @@ from rowmark._batches import to_batch, to_table
 from rowmark._checkpoint import STAGED
 from rowmark._config import CheckpointConfig
 from rowmark._coordinator import HOPELESS, Orders
-from rowmark._errors import ModelError
+from rowmark._errors import ModelError, SchemaError
 from rowmark._keys import Block
 from rowmark._rowsets import EMPTY, RowSet, row_set
 from rowmark._stage import Held, check_shared, stage
@@ -77,13 +77,16 @@ class Model:
         """Return the results, or the exception that ``fn`` raised."""
         if self._fn is None:
             return [to_table(rows, rows)]
-        batch, results = to_batch(rows, self._work.batch_format), list[Any]()
+        batch, tables = to_batch(rows, self._work.batch_format), []
         try:
             result = self._fn(batch, **self._work.fn_kwargs)
-            results += result if isinstance(result, GeneratorType) else [result]
+            for item in result if isinstance(result, GeneratorType) else [result]:
+                tables.append(to_table(item, rows))
+        except SchemaError:
+            raise
         except Exception as error:
             return error
-        return [to_table(result, rows) for result in results]
+        return tables
 
 
 def _traceback(error: Exception) -> str:
@@ -141,6 +144,7 @@ class Step:
 
     def _pin(self, propose: Callable[[], pa.Schema]) -> pa.Schema:
         if self._orders.schema is None:
+            # Ask first: these rows may be all null in a column that another worker has typed.
             schema = self._link.ask("pin", None) or self._link.ask("pin", propose())
             self._orders = self._orders._replace(schema=schema)
         return self._orders.schema
@@ -205,6 +209,5 @@ class Step:
     def _report(self, rows: RowSet, stack: str = "") -> None:
         doing = self._doing
         text = (doing.names() if isinstance(doing, Block) else doing) + stack
-        self.stopping |= self._link.tell(
-            "pulse", self.ticket, self._batches, self._held.rows, text, rows
-        )
+        if self._link.tell("pulse", self.ticket, self._batches, self._held.rows, text, rows):
+            self.stopping = True

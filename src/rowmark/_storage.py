@@ -172,7 +172,7 @@ class LocalStore(Store):
         with self._at(name) as path, suppress(FileNotFoundError):
             stat = path.stat()
             if not path.is_dir():
-                return FileInfo(name, stat.st_size, str(stat.st_mtime_ns), stat.st_mtime)
+                return _describe(name, stat)
         return None
 
     def files(self, folder: str = "", *, hidden: bool = True) -> dict[str, FileInfo]:
@@ -185,10 +185,16 @@ class LocalStore(Store):
                 if entry.is_dir():
                     found |= self.files(name, hidden=hidden)
                     continue
-                with suppress(FileNotFoundError):
-                    stat = entry.stat()
-                    found[name] = FileInfo(name, stat.st_size, str(stat.st_mtime_ns), stat.st_mtime)
+                try:
+                    found[name] = _describe(name, entry.stat())
+                except FileNotFoundError:  # Unless it is a link, someone has just moved it.
+                    if entry.is_symlink():
+                        raise OSError(f"the link {entry.name!r} leads nowhere") from None
         return found
+
+
+def _describe(name: str, stat: os.stat_result) -> FileInfo:
+    return FileInfo(name, stat.st_size, str(stat.st_mtime_ns), stat.st_mtime)
 
 
 def _write_synced(path: Path, data: bytes | memoryview) -> None:

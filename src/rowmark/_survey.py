@@ -11,7 +11,7 @@ from rowmark._errors import IdError, InputError
 from rowmark._files import InputFile, Segment, open_parquet
 from rowmark._keys import id_keys
 from rowmark._rowsets import Keys
-from rowmark._schema import widen
+from rowmark._schema import fits, widen
 
 
 @dataclass
@@ -37,9 +37,12 @@ def scan(file: InputFile, id_columns: Sequence[str], result: Survey) -> Iterator
     partitions = pa.schema([(name, pa.string()) for name in file.partitions])
 
     def with_partitions(schema: pa.Schema) -> pa.Schema:
-        # Other files may lack a column, so each one must allow nulls.
+        # Only names and plain types, as files differ in nullability, encoding and metadata.
         fields = [*schema, *(f for f in partitions if f.name not in schema.names)]
-        return pa.schema([f.with_nullable(True).remove_metadata() for f in fields])
+        kinds = (f.type.value_type if pa.types.is_dictionary(f.type) else f.type for f in fields)
+        if len({f.name for f in fields}) < len(fields):
+            raise InputError(f"{file.url!r} has two columns of one name. Rename one.")
+        return pa.schema(zip((f.name for f in fields), kinds, strict=True))
 
     with file.open() as stream:
         read = _scan_parquet if file.is_parquet else _scan_lines
@@ -56,7 +59,7 @@ def _scan_parquet(
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         result.segments.append(Segment(group.num_rows, group.total_byte_size, index))
-    if id_columns:
+    if id_columns and parquet.metadata.num_rows:
         if not set(id_columns) <= {*result.schema.names, *file.partitions}:
             id_keys(result.schema.empty_table(), id_columns, repr(file.url))  # Raises.
         stored = [name for name in id_columns if name in result.schema.names]
@@ -87,7 +90,13 @@ def _scan_lines(
 
 def merge_schemas(known: pa.Schema | None, schema: pa.Schema, url: str) -> pa.Schema:
     try:
-        return schema if known is None or known == schema else widen(known, schema)
+        if known is None or known == schema:
+            return schema
+        merged = widen(known, schema)
+        for column in [*known, *schema]:
+            if not fits(column.type, wanted := merged.field(column.name).type):
+                raise pa.ArrowInvalid(f"{column.name!r} holds both {column.type} and {wanted}")
+        return merged
     except pa.ArrowException as error:
         raise InputError(
             f"{url!r} disagrees with the other input files ({error}). "

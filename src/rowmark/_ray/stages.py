@@ -59,12 +59,14 @@ def slices(block: Block, size: int) -> Iterator[Block]:
 
 
 @contextmanager
-def reporting(link: Link) -> Iterator[None]:
+def reporting(link: Link, kind: type[Exception] = RowmarkError) -> Iterator[None]:
     """Send our errors to the driver. Raising would make Ray kill workers that still hold rows."""
     with suppress(Stopped):
         try:
             yield
-        except RowmarkError as error:
+        except Stopped:
+            raise
+        except kind as error:
             link.tell("fail", error)
 
 
@@ -135,7 +137,7 @@ def _pulsing(step: Step, link: Link) -> Iterator[None]:
     done, main = threading.Event(), threading.get_ident()
 
     def keep_time() -> None:
-        with reporting(link):
+        with reporting(link, Exception):  # Nobody else would see this thread's exception.
             while not step.stopping and not done.wait(PULSE_S):
                 step.pulse(_whereabouts(main))
         if not done.is_set():

@@ -1,0 +1,111 @@
+"""Rules for the pages' source, each with a page that breaks it."""
+
+import re
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from bs4 import BeautifulSoup
+from harness import ROOT
+from pages import HTML, PAGES, fences
+
+import rowmark
+
+VISIBLE = {"{testcode}", "{prelude}", "{shell}", "{script}", "yaml"}
+OTHER = {
+    "{testoutput}",
+    "{testsetup}",
+    "{testcleanup}",
+    "{toctree}",
+    "{raw}",
+    "{chart}",
+    "{eval-rst}",
+}
+
+
+def faults(markdown):
+    blocks = fences(markdown)
+    for index, block in enumerate(blocks):
+        later = [b for b in blocks[index + 1 :] if b.kind in ("{shell}", "{testcode}")]
+        if block.kind not in VISIBLE | OTHER:
+            yield f"nothing runs a {block.kind!r} block"
+        if block.kind == "{eval-rst}" and re.search(
+            r"code|literalinclude|::$|>>>", block.text, re.M
+        ):
+            yield "nothing runs code in reStructuredText"
+        if block.kind == "{script}" and not any(block.arguments[0] in b.text for b in later):
+            yield f"nothing runs {block.arguments[0]}"
+        if block.kind == "{prelude}" and not later:
+            yield "nothing runs the prelude"
+        if re.search(r":(skipif|pyversion|hide|options):|doctest:|\bmock\b", block.text):
+            yield "a block skips, hides or mocks"
+        if block.kind in VISIBLE and "/tmp" in block.text:
+            yield "a visible snippet uses /tmp, which no other node sees and a reboot empties"
+        if block.kind in ("{testsetup}", "{testcleanup}") and "#" in block.text:
+            yield "a hidden block holds a comment"
+    prose = re.sub(r"(?ms)^```.*?^```$", "", markdown)
+    if re.search(r"<!--|^\s*%|^\[//\]:", prose, re.M):
+        yield "a hidden comment holds text"
+    if re.search(r"^:{3,}\{(code|literalinclude|test)", prose, re.M):
+        yield "code sits in a colon fence"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_block_runs_and_nothing_hides(page):
+    assert list(faults(page.read_text())) == []
+
+
+@pytest.mark.parametrize(
+    "markdown",
+    [
+        "```python\nprint(1)\n```",
+        "```\nprint(1)\n```",
+        "text\n\n    print(1)",
+        "- item\n\n  ```{code-block} python\n  print(1)\n  ```",
+        ":::{code-block} python\nprint(1)\n:::",
+        "```{eval-rst}\n.. code-block:: python\n```",
+        "```{script} job.py\nprint(1)\n```",
+        "```{testcode}\n:skipif: True\nprint(1)\n```",
+        '```{testcode}\nconfig(checkpoint_path="/tmp/checkpoint")\n```',
+        "<!-- Use a shared path here. -->",
+        "% Use a shared path here.",
+        "```{testsetup}\n# Use a shared path here.\n```",
+    ],
+)
+def test_the_rules_catch(markdown):
+    assert list(faults(markdown))
+
+
+def test_the_readme_shows_only_python_that_the_site_runs():
+    landing = [block.text for block in fences((ROOT / "doc/index.md").read_text())]
+    shown = [b.text for b in fences((ROOT / "README.md").read_text()) if b.kind == "python"]
+    assert shown and all(text in landing for text in shown)
+
+
+def test_the_index_has_every_error_that_rowmark_or_a_tip_raises():
+    tips = "".join(page.read_text() for page in PAGES if page.parent.name == "tips")
+    names = {*re.findall(r"ray\.exceptions\.(\w+)", tips)} - {"RayError"}
+    names |= {error.__name__ for error in rowmark.RowmarkError.__subclasses__()}
+    index = (ROOT / "doc/reference/errors.md").read_text()
+    assert [name for name in names if f"`{name}`" not in index] == []
+
+
+def test_no_link_breaks_and_nothing_loads_from_elsewhere():
+    pages = {path: BeautifulSoup(path.read_text(), "html.parser") for path in HTML.rglob("*.html")}
+    assert len(pages) > len(PAGES)
+    for path, page in pages.items():
+        for tag in page.select("[href], [src]"):
+            url = urlsplit(tag.get("href") or tag.get("src") or "")
+            if url.netloc:
+                assert tag.name == "a", f"{path} loads {url.geturl()}"
+                continue
+            target = (path.parent / unquote(url.path)).resolve() if url.path else path
+            assert target.exists(), f"{path} links to {target}"
+            assert not url.fragment or pages[target].find(id=url.fragment), f"{path}: {url}"
+
+
+def test_llms_txt_and_the_readme_link_to_real_files():
+    links = re.findall(r"\]\((\S+)\):", (HTML / "llms.txt").read_text())
+    assert len(links) == len(PAGES) - 1
+    assert all((HTML / link).exists() for link in links)
+    for link in re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text()):
+        assert (ROOT / link).exists()
