@@ -20,7 +20,7 @@ extensions = [
     "sandbox",
 ]
 exclude_patterns = ["_*"]
-myst_enable_extensions = ["colon_fence", "deflist"]
+myst_enable_extensions = ["colon_fence", "substitution"]
 myst_heading_anchors = 3
 
 autodoc_member_order = "bysource"

@@ -24,8 +24,14 @@ def start(cluster):
         process.wait()
 
 
-@pytest.mark.parametrize("fn", ["keep_few", "triple"])
-@pytest.mark.parametrize("kind", [*driver.ID_COLUMNS, "s3", "s3 ids"])
+SOURCES = ["parquet", "jsonl", "dataset", "from_items", "from_pandas"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fn"),
+    [(kind, fn) for kind in SOURCES for fn in ["keep_few", "triple"]]
+    + [(kind, "mixed") for kind in ["pipeline", "s3", "s3 ids"]],
+)
 def test_killing_the_driver_and_then_a_worker_loses_and_repeats_nothing(start, tmp_path, kind, fn):
     place = f"s3://{BUCKET}/{tmp_path.name}" if kind.startswith("s3") else "."
     output, wanted = f"{place}/out", expected(getattr(jobs, fn), ROWS)

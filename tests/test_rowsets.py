@@ -15,8 +15,10 @@ def as_integers(values):
 
 
 def as_digests(values):
-    # Little-endian leaves zeros at the end, which NumPy's byte strings like to ignore.
-    return np.frombuffer(b"".join(v.to_bytes(16, "little") for v in values), DIGEST)
+    # Some end in zeros, which NumPy's byte strings tend to ignore.
+    # Many of these share their first half, which real digests seldom do.
+    spread = ((v // 4 << 64) + v % 4 for v in values)
+    return np.frombuffer(b"".join(v.to_bytes(16, "big") for v in spread), DIGEST)
 
 
 @pytest.mark.parametrize("keys", [as_integers, as_digests])

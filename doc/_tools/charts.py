@@ -1,2 +1,43 @@
+"""Draw a bar chart from the benchmark's result file: ``{chart} CASE MEASURE``, then its title."""
+
+import json
+from html import escape
+from pathlib import Path
+
+from docutils import nodes
+from sphinx.util.docutils import SphinxDirective
+
+RESULTS = Path(__file__).parents[1] / "reference/benchmark.json"
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+
+
+class Chart(SphinxDirective):
+    required_arguments = 2
+    has_content = True
+
+    def run(self):
+        self.env.note_dependency(RESULTS)
+        case, measure = self.arguments
+        runs = json.loads(RESULTS.read_text())[case]
+        runs = {name: run for name, run in runs.items() if measure in run}
+        longest = max(run[measure] for run in runs.values())
+        cells = [f'<span class="title">{escape(" ".join(self.content))}</span>']
+        for name, run in runs.items():
+            label = ("over " if run.get("capped") else "") + figure(run[measure])
+            for fault in ("missing", "duplicated"):
+                label += f", {run[fault]:,} rows {fault}" if run.get(fault) else ""
+            style = "bar ours" if "rowmark" in name or case in ("loading", "committing") else "bar"
+            cells.append(
+                f'<span>{escape(name)}</span><span class="{style}" '
+                f'style="width: {run[measure] / longest:.1%}"></span><span>{label}</span>'
+            )
+        return [nodes.raw("", f'<div class="chart">{"".join(cells)}</div>', format="html")]
+
+
 def setup(app):
-    pass
+    app.add_directive("chart", Chart)
+    if RESULTS.exists():
+        app.config.myst_substitutions = {"machine": json.loads(RESULTS.read_text())["machine"]}

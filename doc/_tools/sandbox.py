@@ -64,7 +64,8 @@ def shell(commands):
     with tempfile.TemporaryFile("w+") as output:
         subprocess.run(["bash", "-ec", commands], stdout=output, check=True, timeout=300)
         output.seek(0)
-        print(output.read(), end="")
+        # A script's own Ray threads interrupt its output too.
+        print("".join(line for line in output if "(raylet)" not in line), end="")
 
 
 def _end_processes(mark):

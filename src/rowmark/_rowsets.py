@@ -6,6 +6,7 @@ A row's *key* is a ``uint64`` (an integer ID, or a file number and a position) o
 
 import zlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,20 @@ class Digests:
     def contains(self, keys: Keys) -> Mask:
         if not self:
             return np.zeros(len(keys), bool)
-        at = np.minimum(np.searchsorted(self.values, keys), len(self) - 1)
-        return np.asarray(self.values[at] == keys)
+        # Integers compare several times faster than bytes, so search by the first half.
+        heads = _heads(keys)
+        at = np.minimum(np.searchsorted(self._heads, heads), len(self) - 1)
+        maybe = np.flatnonzero(self._heads[at] == heads)
+        found = np.zeros(len(keys), bool)
+        found[maybe] = self.values[at[maybe]] == keys[maybe]
+        if len(twins := maybe[~found[maybe]]):  # Two digests that share their first half.
+            at = np.minimum(np.searchsorted(self.values, keys[twins]), len(self) - 1)
+            found[twins] = self.values[at] == keys[twins]
+        return found
+
+    @cached_property
+    def _heads(self) -> Keys:
+        return _heads(self.values)
 
     def __and__(self, other: "RowSet") -> "Digests":
         return Digests(self.values[other.contains(self.values)])
@@ -101,6 +114,10 @@ class Digests:
 
 RowSet = Ranges | Digests
 EMPTY = Ranges([], [])
+
+
+def _heads(digests: Keys) -> Keys:
+    return digests.view(">u8")[::2].astype(np.uint64)
 
 
 def _expand(starts: Keys, counts: Keys) -> Keys:

@@ -72,7 +72,8 @@ def rowmark(job, out, checkpoint):
         commit_interval_s=job.get("interval", 30),
     )
     size = job["batch_size"] or 1 << 17
-    rowmark.run(job["files"], work(job), out, config=config, batch_size=size, **pool(job))
+    source = ray.data.read_parquet(job["files"]) if job.get("dataset") else job["files"]
+    rowmark.run(source, work(job), out, config=config, batch_size=size, **pool(job))
 
 
 def pool(job):
@@ -81,7 +82,7 @@ def pool(job):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    if job["fn"] == "slow":  # A task for each file, or Ray Data would commit only at the end.
+    if job.get("task_per_file"):
         os.environ["RAY_DATA_PARQUET_BIN_PACKING_BYTES"] = "1"
     ray.init(num_cpus=job["cpus"], include_dashboard=False, logging_level=logging.ERROR)
     folder = Path(job["folder"])

@@ -88,7 +88,9 @@ def timed(job, files, rows, finished=(), **options):
 
 def first_run():
     files = write_input("integers", 20_000_000, 20)
-    trials = {name: timed(job, files, range(20_000_000)) for name, job in CONTENDERS.items()}
+    jobs = dict(CONTENDERS)
+    jobs["rowmark, Dataset source"] = {"engine": "rowmark", "ids": True, "dataset": True}
+    trials = {name: timed(job, files, range(20_000_000)) for name, job in jobs.items()}
     return interleave(trials)
 
 
@@ -96,9 +98,9 @@ def model():
     sys.path.insert(0, str(ROOT / "doc/examples"))
     import paragraphs
 
-    texts = [text for _, text in paragraphs.paragraphs()][:2048]
+    texts = [text for _, text in paragraphs.paragraphs()][:1024]
     pq.write_table(
-        pa.table({"n": range(2048), "text": texts}), path := os.path.abspath("text.parquet")
+        pa.table({"n": range(1024), "text": texts}), path := os.path.abspath("text.parquet")
     )
     job = {"fn": "model", "cpus": 3, "batch_size": 16}  # Plain Ray Data reads on the third CPU.
     jobs = {
@@ -106,7 +108,7 @@ def model():
     }
     jobs["rowmark, positions"] = {"engine": "rowmark"}
     return interleave(
-        {name: timed(job | extra, [path], range(2048)) for name, extra in jobs.items()}
+        {name: timed(job | extra, [path], range(1024)) for name, extra in jobs.items()}
     )
 
 
@@ -122,14 +124,14 @@ def resume(files, rows, names, extra, **options):
 
 def resume_integers():
     files = write_input("integers", 20_000_000, 20)
-    trials, tail = resume(files, 20_000_000, list(CONTENDERS)[1:], {})
+    trials, tail = resume(files, 20_000_000, list(CONTENDERS)[1:], {}, cap_s=40)
     trials["rowmark, last 10% alone"] = timed({"engine": "rowmark"}, files[18:], tail)
     return interleave(trials)
 
 
 def resume_strings():
     files, extra = write_input("strings", 5_000_000, 20, strings=True), {"cpus": 4}
-    trials, tail = resume(files, 5_000_000, WITH_IDS, extra, watch_memory=True)
+    trials, tail = resume(files, 5_000_000, WITH_IDS, extra, watch_memory=True, cap_s=70)
     job = CONTENDERS["rowmark, ID column"] | extra
     trials["rowmark, last 10% alone"] = timed(job, files[18:], tail, watch_memory=True)
     return interleave(trials)
@@ -140,6 +142,7 @@ def after_a_kill():
 
     def killed(job):
         job = job | {"files": files, "fn": "slow", "batch_size": 50, "interval": 1}
+        job["task_per_file"] = True  # Or the built-in would commit only at the very end.
 
         def run(index):
             folder = Path(tempfile.mkdtemp(dir=".")).resolve()

@@ -15,8 +15,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import ROOT, kill_tree, wait_until
 
-CAP_S = 90
-
 
 def start(job, folder):
     python = ROOT / ".venv/daft/bin/python" if job["engine"] == "daft" else sys.executable
@@ -53,11 +51,11 @@ def memory(pid):
     return total >> 20, worker >> 20
 
 
-def run(job, folder, rows, watch_memory=False):
+def run(job, folder, rows, watch_memory=False, cap_s=120):
     """Run to the end or to the cap. ``rows`` is the range of ``n`` that the output must hold."""
     os.sync()  # So that nobody pays for the last contender's writes.
     process, result, peaks = start(job, folder), {}, [(0, 0)]
-    deadline, done = time.monotonic() + CAP_S, folder / "seconds"
+    deadline, done = time.monotonic() + cap_s, folder / "seconds"
     while not done.exists() and process.poll() is None and time.monotonic() < deadline:
         if watch_memory:
             peaks.append(memory(process.pid))
@@ -70,7 +68,7 @@ def run(job, folder, rows, watch_memory=False):
     kill_tree(process.pid)
     process.wait()
     if not seconds:
-        return result | {"seconds": CAP_S, "capped": True}
+        return result | {"seconds": cap_s, "capped": True}
     size = sum(path.stat().st_size for path in folder.glob("checkpoint/**/*") if path.is_file())
     return result | {
         "seconds": float(seconds),

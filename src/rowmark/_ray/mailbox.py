@@ -21,8 +21,11 @@ def open_mailbox() -> Any:
             self.inbox: list[tuple[bytes | None, bytes]] = []
             self.waiting: dict[bytes, asyncio.Future[bytes]] = {}
             self.arrived, self.stopping = asyncio.Event(), False
+            self.last_word: bytes | None = None
 
         async def ask(self, message: bytes) -> bytes:
+            if self.last_word:
+                return self.last_word
             key = os.urandom(8)
             answer = self.waiting[key] = asyncio.get_running_loop().create_future()
             self.inbox.append((key, message))
@@ -45,6 +48,10 @@ def open_mailbox() -> Any:
 
         async def wake(self) -> None:
             self.arrived.set()
+
+        async def close(self, last_word: bytes) -> None:
+            self.last_word = last_word
+            await self.exchange(dict.fromkeys(self.waiting, last_word), True, 0)
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     actor: Any = ray.remote(Mailbox)

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.data import Dataset
 
-from rowmark._coordinator import Coordinator
+from rowmark._coordinator import Coordinator, Stop
 from rowmark._progress import Progress, say
 from rowmark._step import Stopped
 
@@ -90,6 +90,7 @@ def supervise(steps: Dataset, mailbox: Any, coordinator: Coordinator, total: int
     finally:
         progress.close()
         if not ended.is_set():
+            ray.wait([mailbox.close.remote(pickle.dumps(Stop()))], timeout=1)
             # Ray Data has no call to cancel an execution, but it shuts one down when the thread
             # that waits for it raises.
             identity = ctypes.c_ulong(thread.ident or 0)
