@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # A command that wraps whatever starts Ray or an S3 client, such as .ci/isolate.
 ISOLATE ?=
+COMPAT_PYTHON ?= 3.13
 PORT ?= 8000
 PAGE ?=
 
@@ -51,7 +52,7 @@ package-test: .venv/programs.ok ## Run the quickstart from a wheel and from a gi
 	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/test_package.py
 
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
-	$(BIN)/uv venv --quiet --clear --python 3.13 .venv/compat
+	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
 	$(UV) --python .venv/compat -e . --group test --group oldest
 	$(RUN) .venv/compat/bin/pytest --ignore tests/site --ignore tests/test_package.py $(ARGS)
 

@@ -2,9 +2,12 @@
 
 import doctest
 import sys
+import warnings
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent / "doc/_tools"))
+
+warnings.filterwarnings("ignore", module="sphinx_autodoc_typehints")  # Its use of Sphinx 9.
 
 project = "rowmark"
 extensions = [
@@ -20,7 +23,7 @@ extensions = [
     "sandbox",
 ]
 exclude_patterns = ["_*"]
-myst_enable_extensions = ["colon_fence", "substitution"]
+myst_enable_extensions = ["colon_fence"]
 myst_heading_anchors = 3
 
 autodoc_member_order = "bysource"

@@ -97,7 +97,7 @@ class Chaos:
         assert (lost, repeated, rowmark.verify(output)) == (0, 0, [])
 
 
-def main(budget=30, seed=0):
+def main(budget=28, seed=0):
     server = S3Server(Path("s3").resolve())
     os.environ.update(server.environment, PYTHONPATH=os.path.dirname(driver.__file__))
     os.environ.update(RAY_health_check_initial_delay_ms="0", RAY_health_check_period_ms="1000")

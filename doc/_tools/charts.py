@@ -1,11 +1,15 @@
-"""Draw a bar chart from the benchmark's result file: ``{chart} CASE MEASURE``, then its title."""
+"""Put the benchmark's result file on the site, so that no page holds a typed figure.
+
+``{chart} CASE MEASURE`` draws bars. The role ``{bench}`` gives one value, as ``CASE;NAME;MEASURE``,
+or the ratio between two contenders, as ``CASE;NAME/NAME;MEASURE``.
+"""
 
 import json
 from html import escape
 from pathlib import Path
 
 from docutils import nodes
-from sphinx.util.docutils import SphinxDirective
+from sphinx.util.docutils import SphinxDirective, SphinxRole
 
 RESULTS = Path(__file__).parents[1] / "reference/benchmark.json"
 
@@ -37,7 +41,18 @@ class Chart(SphinxDirective):
         return [nodes.raw("", f'<div class="chart">{"".join(cells)}</div>', format="html")]
 
 
+class Bench(SphinxRole):
+    def run(self):
+        self.env.note_dependency(RESULTS)
+        results = json.loads(RESULTS.read_text())
+        if self.text == "machine":
+            return [nodes.Text(results["machine"])], []
+        case, names, measure = " ".join(self.text.split()).split(";")
+        first, *other = (results[case][name] for name in names.split("/"))
+        text = f"{first[measure] / other[0][measure]:.2f}x" if other else figure(first[measure])
+        return [nodes.Text(("over " if first.get("capped") else "") + text)], []
+
+
 def setup(app):
     app.add_directive("chart", Chart)
-    if RESULTS.exists():
-        app.config.myst_substitutions = {"machine": json.loads(RESULTS.read_text())["machine"]}
+    app.add_role("bench", Bench())
