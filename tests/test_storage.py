@@ -154,6 +154,12 @@ def test_credentials_come_from_an_instance_role(s3, s3_output):
     assert "100 rows" in result.stdout, result.stderr
 
 
+def test_a_change_of_environment_takes_effect(s3_output, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "revoked")
+    with pytest.raises(rowmark.StorageError):
+        rowmark.status(s3_output)
+
+
 def test_missing_credentials_get_a_remedy(s3):
     result = status_in_a_new_process(f"s3://{BUCKET}/any", AWS_ENDPOINT_URL=s3.endpoint)
     assert result.returncode == 2

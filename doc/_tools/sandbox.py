@@ -99,11 +99,14 @@ class Builder(doctest.DocTestBuilder):
             self._run_page(page)
 
     def _run_page(self, page):
-        from harness import S3Server
+        from harness import S3Server, ray_environment
 
         global _root
         start, environment = os.getcwd(), dict(os.environ)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as _root:
+        with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as _root:
+            # Each page gets its own Ray folder, where `ray start` leaves a cluster's address.
+            os.environ.update(SETTINGS | ray_environment(_root))
+            os.environ.pop("RAY_ADDRESS", None)
             mark = os.environ["ROWMARK_PAGE"] = uuid.uuid4().hex
             try:
                 if "s3://my-bucket" in self.env.doc2path(page).read_text():
@@ -116,12 +119,7 @@ class Builder(doctest.DocTestBuilder):
                 os.environ.update(environment)
 
     def init(self):
-        from harness import ray_environment
-
         super().init()
-        self._ray_files = tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True)
-        os.environ.update(SETTINGS | ray_environment(self._ray_files.name))
-        os.environ.pop("RAY_ADDRESS", None)
         capture = doctest.doctest._SpoofOut
         write = capture.write
 

@@ -26,8 +26,10 @@ _secrets: set[str] = set()  # Servers echo keys in their errors, so messages omi
 
 
 @lru_cache(maxsize=16)
-def _client(bucket: str, options: tuple[tuple[str, Any], ...]) -> obstore.store.S3Store:
-    """Connect once per process. botocore finds credentials wherever the AWS tools do."""
+def _client(
+    bucket: str, options: tuple[tuple[str, Any], ...], environment: str
+) -> obstore.store.S3Store:
+    """Connect once for each environment. botocore finds credentials as the AWS tools do."""
     settings = {key.lower().removeprefix("aws_"): value for key, value in options}
     _secrets.update(str(v) for k, v in settings.items() if k.endswith(("key", "key_id", "token")))
     session = botocore.session.Session()
@@ -69,8 +71,9 @@ class S3Store(Store):
 
     @contextmanager
     def _at(self, name: str) -> Iterator[tuple[obstore.store.S3Store, str]]:
+        environment = repr([os.environ[key] for key in os.environ if key.startswith("AWS_")])
         try:
-            yield _client(self._bucket, self._options), self._prefix + name
+            yield _client(self._bucket, self._options, environment), self._prefix + name
         except (obstore.exceptions.BaseError, botocore.exceptions.BotoCoreError, OSError) as error:
             cause = str(error).split("\n\nDebug source")[0]
             for secret in sorted(filter(None, _secrets), key=len, reverse=True):
