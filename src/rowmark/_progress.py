@@ -30,13 +30,15 @@ class Progress:
 
     def update(self, rows: int) -> None:
         now = time.monotonic()
+        if self._total:  # A worker's rows count twice between its commit and its next report.
+            rows = min(rows, self._total)
         self._bar.update(rows - self._bar.n)
         if self._bar.disable and now - self._logged >= LOG_EVERY_S:
             self._logged, rate = now, rows / (now - self._started)
             of_total = "" if self._total is None else f" of {self._total:,}"
             line = f"{rows:,}{of_total} rows finished, {rate:,.1f} rows/s"
             if self._total and rate:
-                line += f", {tqdm.format_interval(max(0, self._total - rows) / rate)} left"
+                line += f", {tqdm.format_interval((self._total - rows) / rate)} left"
             say(line)
 
     def close(self) -> None:
