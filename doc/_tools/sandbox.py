@@ -119,7 +119,11 @@ class Builder(doctest.DocTestBuilder):
                 os.environ.update(environment)
 
     def init(self):
+        from harness import ray_environment
+
         super().init()
+        # Reading the API page imports Ray, which reads its settings once, before any page runs.
+        os.environ.update(SETTINGS | ray_environment(tempfile.gettempdir()))
         capture = doctest.doctest._SpoofOut
         write = capture.write
 

@@ -82,7 +82,7 @@ def main(folder):
         )
     )
     for group in sorted(groups):
-        print(f"{group}: {'fails without its fix' if group in failed else 'STILL PASSES'}")
+        print(f"{group}: {'fails without its fix' if group in failed else 'passes, or never ran'}")
     return groups != failed
 
 
