@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmark._keys import id_keys
-from rowmark._rowsets import DIGEST, GrowingSet, decode, row_set, union
+from rowmark._rowsets import DIGEST, MERGE_AT_ONCE, GrowingSet, decode, row_set, union
 
 numbers = st.lists(st.integers(0, 30) | st.integers(2**64 - 10, 2**64 - 1), max_size=30)
 
@@ -48,6 +48,14 @@ def test_a_growing_set_remembers_every_addition(keys, additions):
         grown.add(row_set(keys(values)) - overlap)
         model |= set(values)
         assert len(grown) == len(model)
+
+
+def test_large_digest_sets_merge_in_order_and_without_repeats():
+    pool = np.frombuffer(np.random.default_rng(0).bytes(16 * MERGE_AT_ONCE), DIGEST)
+    ends = np.frombuffer(bytes(16) + b"\x01" + bytes(15) + b"\xff" * 16, DIGEST)
+    inputs = [pool[::2], pool[::3], pool[1::2], ends, as_digests(range(30))]
+    merged = union(map(row_set, inputs))
+    assert merged.keys().tobytes() == np.unique(np.concatenate(inputs)).tobytes()
 
 
 def test_a_dense_range_takes_a_few_bytes():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rowmark._committer import Committer, keys_from_hex
 from rowmark._errors import JobChangedError, PipelineError
-from rowmark._rowsets import GrowingSet, RowSet, row_set
+from rowmark._rowsets import EMPTY, GrowingSet, RowSet, row_set
 
 ONE_FOR_ONE = "A pipeline must give one row out for each row in. Filter and multiply rows in fn."
 
@@ -43,6 +43,11 @@ class Books:
         self.admitted += fresh_todo
         self.skipped += len(fresh) - fresh_todo
         return todo
+
+    def close(self) -> None:
+        """Forget the skipped rows once the run has read them all, to leave memory for workers."""
+        self._read.remove(self.finished_before)
+        self.finished_before = EMPTY
 
     def deliver(self, kind: str, rows: RowSet, names: str, *, replay: bool) -> None:
         """Enter rows that came out of the pipeline."""

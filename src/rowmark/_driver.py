@@ -162,6 +162,7 @@ class Driver:
                 say(f"resuming: skipping {books.skipped:,} finished rows, {books.admitted:,} to go")
             if not pieces:
                 return
+            books.close()
             size = rows_per_block(books.admitted, self._engine().workers(), self._work.batch_size)
             splits = [Split(g, inputs.schema, id_columns(self._config)) for g in cut(pieces, size)]
         else:

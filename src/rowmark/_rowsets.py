@@ -7,6 +7,7 @@ A row's *key* is a ``uint64`` (an integer ID, or a file number and a position) o
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 Keys = NDArray[Any]
 Mask = NDArray[np.bool_]
 DIGEST = np.dtype("S16")
+MERGE_AT_ONCE = 1 << 18
 _TOP = np.iinfo(np.uint64).max
 
 
@@ -135,6 +137,30 @@ def _join(first: Keys, reach: Keys) -> Ranges:
     return Ranges(first[np.insert(gaps + 1, 0, 0)], reach[np.append(gaps, -1)])
 
 
+def _sorted(digests: Keys, out: Keys | None = None) -> Keys:
+    """Sort in linear time. Digests are random, so four bytes settle nearly all of the order."""
+    pairs = np.ascontiguousarray(digests).view(">u2")
+    order = np.lexsort([pairs[1::8].astype("u2"), pairs[::8].astype("u2")])
+    ordered = digests.take(order, out=out, mode="clip")  # The default mode copies twice.
+    ordered.sort(kind="stable")  # Little more than one pass, on values so nearly in order.
+    return ordered
+
+
+def _merged(arrays: list[Keys]) -> Keys:
+    """Merge sorted digests. Large sets go one first byte at a time, which suits the CPU's cache."""
+    total = sum(map(len, arrays))
+    if total <= MERGE_AT_ONCE:
+        return _sorted(np.concatenate(arrays))
+    firsts = np.arange(256, dtype=np.uint8).view("S1").astype(DIGEST)
+    cuts = np.array([np.append(array.searchsorted(firsts), len(array)) for array in arrays]).T
+    merged, views = np.empty(total, DIGEST), [array.data for array in arrays]
+    for starts, stops in pairwise(cuts):
+        bounds = zip(views, starts.tolist(), stops.tolist(), strict=True)
+        pieces = b"".join([view[start:stop] for view, start, stop in bounds])
+        _sorted(np.frombuffer(pieces, DIGEST), merged[starts.sum() : stops.sum()])
+    return merged
+
+
 def _distinct(ordered: Keys) -> Digests:
     fresh = np.append(True, ordered[1:] != ordered[:-1])
     return Digests(ordered if fresh.all() else ordered[fresh])
@@ -145,7 +171,7 @@ def row_set(keys: Keys) -> RowSet:
     if not len(keys):
         return EMPTY
     if keys.dtype == DIGEST:
-        return _distinct(np.sort(keys))
+        return _distinct(_sorted(keys))
     if not (keys[1:] > keys[:-1]).all():
         keys = np.sort(keys)
     elif int(keys[-1] - keys[0]) == len(keys) - 1:
@@ -158,9 +184,7 @@ def union(sets: Iterable[RowSet]) -> RowSet:
     if len(filled) <= 1:
         return filled[0] if filled else EMPTY
     if isinstance(filled[0], Digests):
-        values = np.concatenate([rows.values for rows in filled])
-        values.sort(kind="stable")  # Merges the inputs, each of them already in order.
-        return _distinct(values)
+        return _distinct(_merged([rows.values for rows in filled]))
     first = np.concatenate([rows.first for rows in filled])
     last = np.concatenate([rows.last for rows in filled])
     order = np.argsort(first, kind="stable")
@@ -193,6 +217,9 @@ class GrowingSet:
 
     def overlap(self, rows: RowSet) -> RowSet:
         return union(rows & level for level in self._levels)
+
+    def remove(self, rows: RowSet) -> None:
+        self._levels = [level - rows for level in self._levels]
 
     def whole(self) -> RowSet:
         return union(self._levels)
