@@ -41,16 +41,19 @@ class Coordinator:
         """Wind the run down. Commits go on, so that workers can save what they hold."""
         self.error = self.error or error
 
+    @property
+    def rows_done(self) -> int:
+        """Count the rows that this run has committed, and those that workers hold."""
+        return len(self.committer.finished) + sum(t.held for t in self.watch.active.values())
+
     def handle(self, messages: list[Message]) -> list[Any]:
         """Answer everything that has arrived. Receipts share one log entry."""
         receipts: list[Receipt] = [args[0] for verb, args in messages if verb == "commit"]
-        overlaps = iter(self.committer.commit(receipts))
-        if receipts:
-            self.watch.moved()
-        answers = [
-            next(overlaps) if verb == "commit" else self._guarded(verb, *args)
-            for verb, args in messages
-        ]
+        overlaps, answers = iter(self.committer.commit(receipts)), []
+        for verb, args in messages:
+            if verb == "commit":
+                self.watch.committed(ticket=args[1])
+            answers.append(next(overlaps) if verb == "commit" else self._guarded(verb, *args))
         self.committer.check_publishing()
         if receipts:
             self._guarded("check_failures")
@@ -110,8 +113,7 @@ class Coordinator:
                 f"max_failed_rows is {self._limit}. Fix fn or the row, or raise max_failed_rows, "
                 f"then run again. {self._last_failure()}"
             )
-        working = self.committer.finished or any(t.held for t in self.watch.active.values())
-        if not working and len(failed.keys() - self._failed_before) >= HOPELESS:
+        if not self.rows_done and len(failed.keys() - self._failed_before) >= HOPELESS:
             self.refuse_hopeless()
 
     def refuse_hopeless(self) -> None:

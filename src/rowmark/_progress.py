@@ -30,7 +30,7 @@ class Progress:
 
     def update(self, rows: int) -> None:
         now = time.monotonic()
-        if self._total:  # A worker's rows count twice between its commit and its next report.
+        if self._total:  # Rows count twice while two attempts at a block both hold them.
             rows = min(rows, self._total)
         self._bar.update(rows - self._bar.n)
         if self._bar.disable and now - self._logged >= LOG_EVERY_S:

@@ -137,7 +137,7 @@ class Step:
             receipt = stage(
                 held, self._work.output, self._work.marker, self._pin, self._work.schema
             )
-            if overlap := self._link.ask("commit", receipt):
+            if overlap := self._link.ask("commit", receipt, self.ticket):
                 # Another attempt got to some of these rows first. The output can't tell which of
                 # its rows came from them, so drop all of it and compute the others again.
                 self._redo += filter(None, (batch.without(overlap) for batch in held.inputs()))

@@ -57,6 +57,11 @@ class Watch:
             task.batches, task.held, task.doing = batches, held, doing
             task.in_flight = rows or task.in_flight
 
+    def committed(self, ticket: str) -> None:
+        if task := self.active.get(ticket):
+            task.held = 0
+        self.moved()
+
     def end(self, ticket: str) -> None:
         self.active.pop(ticket, None)
         self.moved()

@@ -122,6 +122,6 @@ def _serve(
         mail = ray.get(exchange)
         replies = coordinator.handle([pickle.loads(message) for _, message in mail])
         answers = {key: pickle.dumps(r) for (key, _), r in zip(mail, replies, strict=True) if key}
-        progress.update(len(coordinator.committer.finished) + sum(t.held for t in active.values()))
+        progress.update(coordinator.rows_done)
         if last_round or (coordinator.error and not active):
             return
