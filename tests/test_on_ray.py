@@ -23,6 +23,7 @@ from ray.data import ActorPoolStrategy
 
 import rowmark
 from rowmark import _driver, _progress
+from rowmark._watch import Watch
 
 pytestmark = pytest.mark.usefixtures("cluster")
 BY_N = config(id_column="n")
@@ -190,14 +191,20 @@ def test_a_row_that_kills_its_worker_is_named(compute):
         rowmark.run(write_input(), crash, "out", config=BY_N, compute=compute)
 
 
-def test_a_stall_names_what_was_running_and_frees_the_cluster():
+def test_a_stall_names_what_was_running_and_frees_the_cluster(monkeypatch):
     def hang(batch):
         if 17 in batch["n"]:
             time.sleep(600)
         return batch
 
+    def check_once_it_hangs(watch, check=Watch.check):
+        """Workers may take any time to start, and that would count as a stall too."""
+        if any(task.doing.startswith("ID 17,") for task in watch.active.values()):
+            check(watch)
+
+    monkeypatch.setattr(Watch, "check", check_once_it_hangs)
     with pytest.raises(rowmark.StallError, match=r"ID 17, in hang at .*test_on_ray.py"):
-        settings = config(id_column="n", stall_timeout_s=8)
+        settings = config(id_column="n", stall_timeout_s=2)
         rowmark.run(write_input(), hang, "out", config=settings, batch_size=1)
     assert 16 in visible("out")
     wait_until(lambda: ray.available_resources().get("CPU") == 3, "the hung worker to go")
