@@ -2,6 +2,7 @@
 
 import subprocess
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
@@ -19,8 +20,10 @@ def dstack_accepts(text):
     return subprocess.run(command, input=text, text=True).returncode == 0
 
 
-def check_pods(text):
-    cluster = yaml.safe_load(text)["spec"]["rayClusterSpec"]
+def check_rayjob(text):
+    job = yaml.safe_load(text)
+    jsonschema.validate(job, yaml.safe_load((ROOT / "tests/site/rayjob.schema.yaml").read_text()))
+    cluster = job["spec"]["rayClusterSpec"]
     for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **group["template"]}
         kubernetes_validate.validate(pod, "1.37", strict=True)
@@ -40,10 +43,13 @@ def test_dstack_rejects_a_mistake():
 
 
 @pytest.mark.parametrize("text", KUBERAY, ids=["RayJob"])
-def test_kubernetes_accepts_the_pods_and_rejects_a_mistake(text):
-    check_pods(text)
+def test_the_rayjob_fits_its_schemas_and_a_mistake_does_not(text):
+    check_rayjob(text)
     with pytest.raises(kubernetes_validate.ValidationError):
-        check_pods(text.replace("limits:", "limit:"))
+        check_rayjob(text.replace("limits:", "limit:"))
+    for right, wrong in [("backoffLimit", "backOffLimit"), ('num-cpus: "0"', "num-cpus: 0")]:
+        with pytest.raises(jsonschema.ValidationError):
+            check_rayjob(text.replace(right, wrong))
 
 
 def test_the_hosting_files_are_valid():

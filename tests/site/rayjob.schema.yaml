@@ -1,0 +1,37 @@
+# The RayJob fields that the manual uses, with the names and types of KubeRay's ray.io/v1 API.
+# KubeRay ships its own schema in no package that make can install. To use another field, look it
+# up in KubeRay's API reference and add it here.
+additionalProperties: false
+required: [apiVersion, kind, metadata, spec]
+properties:
+  apiVersion: {const: ray.io/v1}
+  kind: {const: RayJob}
+  metadata: {required: [name]}
+  spec:
+    additionalProperties: false
+    properties:
+      entrypoint: {type: string}
+      backoffLimit: {type: integer}
+      shutdownAfterJobFinishes: {type: boolean}
+      rayClusterSpec:
+        additionalProperties: false
+        required: [headGroupSpec]
+        properties:
+          headGroupSpec:
+            additionalProperties: false
+            required: [template]
+            properties:
+              rayStartParams: &strings {type: object, additionalProperties: {type: string}}
+              template: {type: object}
+          workerGroupSpecs:
+            type: array
+            items:
+              additionalProperties: false
+              required: [groupName, minReplicas, maxReplicas, template]
+              properties:
+                groupName: {type: string}
+                replicas: {type: integer}
+                minReplicas: {type: integer}
+                maxReplicas: {type: integer}
+                rayStartParams: *strings
+                template: {type: object}
