@@ -68,6 +68,13 @@ def shell(commands):
         print("".join(line for line in output if "(raylet)" not in line), end="")
 
 
+def _configure_ray(folder):
+    from harness import ray_environment
+
+    os.environ.update(SETTINGS | ray_environment(folder))
+    os.environ.pop("RAY_ADDRESS", None)
+
+
 def _end_processes(mark):
     """End what a page started, including the orphans of the processes that it killed."""
     import psutil
@@ -99,14 +106,13 @@ class Builder(doctest.DocTestBuilder):
             self._run_page(page)
 
     def _run_page(self, page):
-        from harness import S3Server, ray_environment
+        from harness import S3Server
 
         global _root
         start, environment = os.getcwd(), dict(os.environ)
         with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as _root:
             # Each page gets its own Ray folder, where `ray start` leaves a cluster's address.
-            os.environ.update(SETTINGS | ray_environment(_root))
-            os.environ.pop("RAY_ADDRESS", None)
+            _configure_ray(_root)
             mark = os.environ["ROWMARK_PAGE"] = uuid.uuid4().hex
             try:
                 if "s3://my-bucket" in self.env.doc2path(page).read_text():
@@ -119,11 +125,9 @@ class Builder(doctest.DocTestBuilder):
                 os.environ.update(environment)
 
     def init(self):
-        from harness import ray_environment
-
         super().init()
         # Reading the API page imports Ray, which reads its settings once, before any page runs.
-        os.environ.update(SETTINGS | ray_environment(tempfile.gettempdir()))
+        _configure_ray(tempfile.gettempdir())
         capture = doctest.doctest._SpoofOut
         write = capture.write
 

@@ -5,8 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from harness import ROOT
 
@@ -55,37 +53,36 @@ FIXES = [
 ]
 
 
+def first_failures(report):
+    """Map each group to the last line of its first failed example. Set-up code doesn't count."""
+    found = {}
+    for failure in report.split("*" * 70):
+        if match := re.match(r'\nFile ".*", line \d+, in (\S+)\n', failure):
+            found.setdefault(match[1], failure.strip().splitlines()[-1].strip())
+    return found
+
+
 def main(folder):
+    shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "doc", folder / "doc")
     for name, _, fix, instead in FIXES:
         path = folder / "doc/tips" / (name if name.endswith(".py") else f"{name}.md")
         assert path.read_text().count(fix) == 1, f"{name} no longer holds {fix!r} once"
         path.write_text(path.read_text().replace(fix, instead))
-    tips = list((ROOT / "doc/tips").glob("*.md"))
+    tips = sorted((ROOT / "doc/tips").glob("*.md"))
     groups = {g for tip in tips for g in re.findall(r"\{testcode\} (\S+)", tip.read_text())}
-    pages = " ".join(f"tips/{tip.stem}" for tip in tips)
-    command = [
-        sys.executable,
-        "-m",
-        "sphinx",
-        "-c",
-        ROOT,
-        "-b",
-        "doctest",
-        folder / "doc",
-        folder / "out",
-    ]
-    subprocess.run(command, env=os.environ | {"PAGE": pages}, capture_output=True)
-    failed = set(
-        re.findall(
-            r'^File ".*", line \S+, in (\S+)$', (folder / "out/output.txt").read_text(), re.M
-        )
-    )
-    for group in sorted(groups):
-        print(f"{group}: {'fails without its fix' if group in failed else 'passes, or never ran'}")
-    return groups != failed
+    assert groups == {group for _, group, _, _ in FIXES}, "each tip needs an entry in FIXES"
+
+    command = [sys.executable, "-m", "sphinx", "-c", ROOT, "-b", "doctest", folder / "doc", folder]
+    pages = {"PAGE": " ".join(f"tips/{tip.stem}" for tip in tips)}
+    with open(folder / "sphinx.log", "w") as log:
+        subprocess.run(command, env=os.environ | pages, stdout=log, stderr=log)
+    failures = first_failures((folder / "output.txt").read_text())
+    for _, group, _, _ in FIXES:
+        print(f"{group:12} {failures.get(group, 'PASSES WITHOUT ITS FIX, OR NEVER RAN'):.100}")
+    print(f"{len(failures)} of {len(groups)} tips fail without their fix. Logs: {folder}")
+    return groups != failures.keys()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(Path(scratch)))
+    sys.exit(main(ROOT / "_build/unfixed"))
