@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmark._keys import id_keys
-from rowmark._rowsets import DIGEST, MERGE_AT_ONCE, GrowingSet, decode, row_set, union
+from rowmark._rowsets import DIGEST, MERGE_AT_ONCE, GrowingSet, Roll, decode, row_set, union
 
 numbers = st.lists(st.integers(0, 30) | st.integers(2**64 - 10, 2**64 - 1), max_size=30)
 
@@ -48,6 +48,17 @@ def test_a_growing_set_remembers_every_addition(keys, additions):
         grown.add(row_set(keys(values)) - overlap)
         model |= set(values)
         assert len(grown) == len(model)
+
+
+@pytest.mark.parametrize("keys", [as_integers, as_digests])
+@given(numbers, st.lists(numbers, max_size=5))
+def test_a_roll_ticks_each_of_its_rows_once(keys, members, arrivals):
+    roll, waiting = Roll(row_set(keys(members))), set(members)
+    for values in arrivals:
+        others, ticks = roll.tick(row_set(keys(values)))
+        assert others.keys().tobytes() == keys(sorted(set(values) - set(members))).tobytes()
+        assert ticks == len(waiting & set(values))
+        waiting -= set(values)
 
 
 def test_large_digest_sets_merge_in_order_and_without_repeats():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rowmark._committer import Committer, keys_from_hex
 from rowmark._errors import JobChangedError, PipelineError
-from rowmark._rowsets import EMPTY, GrowingSet, RowSet, row_set
+from rowmark._rowsets import EMPTY, GrowingSet, Roll, RowSet, row_set
 
 ONE_FOR_ONE = "A pipeline must give one row out for each row in. Filter and multiply rows in fn."
 
@@ -16,13 +16,16 @@ class MultipliedRows(Exception):
 class Books:
     def __init__(self, committer: Committer, finished_before: RowSet) -> None:
         self._committer = committer
-        self.finished_before = finished_before
+        self.finished_before = Roll(finished_before)
         self.skipped = 0
-        self.admitted = 0
         # Ray may replay a read, so an ID that shows up again proves nothing until an audit.
         self.needs_audit = False
-        self._read = GrowingSet()
+        self._todo = GrowingSet()
         self._delivered = GrowingSet()
+
+    @property
+    def admitted(self) -> int:
+        return len(self._todo)
 
     def admit(self, kind: str, rows: RowSet) -> RowSet:
         """Enter rows that the run has read, and return those of them that need work.
@@ -35,24 +38,20 @@ class Books:
                 "can't tell which rows it has finished. Cast them back, or choose a new output."
             )
         self._committer.id_kind = kind
-        todo, repeated = rows - self.finished_before, self._read.overlap(rows)
-        self.needs_audit |= bool(repeated)
-        fresh = rows - repeated
-        fresh_todo = len(todo - repeated)
-        self._read.add(fresh)
-        self.admitted += fresh_todo
-        self.skipped += len(fresh) - fresh_todo
+        todo, skipped = self.finished_before.tick(rows)
+        fresh = todo - self._todo.overlap(todo)
+        self.needs_audit |= skipped + len(fresh) < len(rows)
+        self._todo.add(fresh)
+        self.skipped += skipped
         return todo
 
     def close(self) -> None:
-        """Forget the skipped rows once the run has read them all, to leave memory for workers."""
-        self._read.remove(self.finished_before)
-        self.finished_before = EMPTY
+        """Forget the finished rows once the run has read every ID, to leave memory for workers."""
+        self.finished_before = Roll(EMPTY)
 
     def deliver(self, kind: str, rows: RowSet, names: str, *, replay: bool) -> None:
         """Enter rows that came out of the pipeline."""
-        known = kind == self._committer.id_kind and len(self._read.overlap(rows)) == len(rows)
-        if not known or rows & self.finished_before:
+        if kind != self._committer.id_kind or len(self._todo.overlap(rows)) < len(rows):
             raise PipelineError(f"The pipeline changed an ID among {names}. Keep IDs as they are.")
         again = self._delivered.overlap(rows)
         if again and not replay:
@@ -63,7 +62,7 @@ class Books:
         committer = self._committer
         if missing := self.admitted - len(committer.finished) - len(committer.failed):
             failed = row_set(keys_from_hex(list(committer.failed)))
-            lost = self._read.whole() - self.finished_before - committer.finished.whole() - failed
+            lost = self._todo.whole() - committer.finished.whole() - failed
             raise PipelineError(
                 f"{missing} of the {self.admitted} rows that this run read never reached fn, "
                 f"such as {name_one(lost)}. {ONE_FOR_ONE}"

@@ -13,6 +13,7 @@ from rowmark._errors import IdError
 from rowmark._rowsets import DIGEST, GrowingSet, Keys, Mask, RowSet, row_set
 
 POSITION_BITS = 40  # A position's key is its file's number, then its row within the file.
+HASH_ROWS = 2048  # Few enough that their Python objects stay in the CPU's cache.
 _KINDS = {
     "integer": [pa.types.is_integer],
     "string": [pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view],
@@ -56,8 +57,8 @@ def id_keys(rows: pa.Table, names: Sequence[str], where: str = "The source") -> 
         sized = [piece for value in fields for piece in (text(pc.binary_length(value)), value)]
         joined = pc.binary_join_element_wise(*sized, pa.scalar(b":", pa.large_binary()))
     digests = b"".join(
-        b"".join(map(xxhash.xxh3_128_digest, joined.slice(start, 65536).to_numpy()))
-        for start in range(0, len(joined), 65536)
+        b"".join(map(xxhash.xxh3_128_digest, joined.slice(start, HASH_ROWS).to_numpy()))
+        for start in range(0, len(joined), HASH_ROWS)
     )
     return "+".join(kinds), np.frombuffer(digests, DIGEST)
 

@@ -87,18 +87,19 @@ class Digests:
         return self.values[:1].tobytes()
 
     def contains(self, keys: Keys) -> Mask:
-        if not self:
-            return np.zeros(len(keys), bool)
+        return self.find(keys)[1] if self else np.zeros(len(keys), bool)
+
+    def find(self, keys: Keys) -> tuple[Keys, Mask]:
+        """Return each key's index in ``values``, and whether it is really there."""
         # Integers compare several times faster than bytes, so search by the first half.
         heads = _heads(keys)
         at = np.minimum(np.searchsorted(self._heads, heads), len(self) - 1)
-        maybe = np.flatnonzero(self._heads[at] == heads)
-        found = np.zeros(len(keys), bool)
-        found[maybe] = self.values[at[maybe]] == keys[maybe]
-        if len(twins := maybe[~found[maybe]]):  # Two digests that share their first half.
-            at = np.minimum(np.searchsorted(self.values, keys[twins]), len(self) - 1)
-            found[twins] = self.values[at] == keys[twins]
-        return found
+        nearest = self.values.take(at)
+        found = nearest == keys
+        twins = np.flatnonzero(~found & (_heads(nearest) == heads))  # The same first half.
+        at[twins] = np.minimum(np.searchsorted(self.values, keys[twins]), len(self) - 1)
+        found[twins] = self.values[at[twins]] == keys[twins]
+        return at, found
 
     @cached_property
     def _heads(self) -> Keys:
@@ -218,8 +219,28 @@ class GrowingSet:
     def overlap(self, rows: RowSet) -> RowSet:
         return union(rows & level for level in self._levels)
 
-    def remove(self, rows: RowSet) -> None:
-        self._levels = [level - rows for level in self._levels]
-
     def whole(self) -> RowSet:
         return union(self._levels)
+
+
+class Roll:
+    """A fixed set, with a tick on each row that has shown up. A digest's tick takes one byte."""
+
+    def __init__(self, rows: RowSet) -> None:
+        self._rows = rows
+        self._ticks = np.zeros(len(rows) if isinstance(rows, Digests) else 0, bool)
+        self._ticked_ranges = GrowingSet()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def tick(self, rows: RowSet) -> tuple[RowSet, int]:
+        """Return the rows that aren't on the roll, and the number of new ticks."""
+        if rows and self._rows and isinstance(self._rows, Digests):
+            at, found = self._rows.find(rows.keys())
+            fresh = int(found.sum() - self._ticks[at[found]].sum())
+            self._ticks[at[found]] = True
+            return Digests(rows.keys()[~found]), fresh
+        known = rows & self._rows if self._rows else EMPTY
+        self._ticked_ranges.add(known := known - self._ticked_ranges.overlap(known))
+        return rows - self._rows, len(known)
