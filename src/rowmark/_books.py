@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import pyarrow as pa
+
 from rowmark._committer import Committer, keys_from_hex
 from rowmark._errors import JobChangedError, PipelineError
 from rowmark._rowsets import EMPTY, GrowingSet, Roll, RowSet, row_set
@@ -48,6 +50,7 @@ class Books:
     def close(self) -> None:
         """Forget the finished rows once the run has read every ID, to leave memory for workers."""
         self.finished_before = Roll(EMPTY)
+        pa.default_memory_pool().release_unused()
 
     def deliver(self, kind: str, rows: RowSet, names: str, *, replay: bool) -> None:
         """Enter rows that came out of the pipeline."""
