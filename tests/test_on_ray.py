@@ -1,5 +1,6 @@
 """What only shows on a real cluster: pools, pipelines, Datasets and stuck workers."""
 
+import gc
 import logging
 import os
 import pty
@@ -25,8 +26,19 @@ import rowmark
 from rowmark import _driver, _progress
 from rowmark._watch import Watch
 
-pytestmark = pytest.mark.usefixtures("cluster")
 BY_N = config(id_column="n")
+
+
+@pytest.fixture(autouse=True)
+def _frees_the_cluster(cluster):
+    """However a run ends, its workers go, without a lucky pass of the garbage collector."""
+    everything = {("CPU", 3), ("GPU", 1)}
+    gc.disable()
+    yield
+    try:
+        wait_until(lambda: everything <= ray.available_resources().items(), "workers to go", 60)
+    finally:
+        gc.enable()
 
 
 def read(folder="in"):
@@ -191,7 +203,7 @@ def test_a_row_that_kills_its_worker_is_named(compute):
         rowmark.run(write_input(), crash, "out", config=BY_N, compute=compute)
 
 
-def test_a_stall_names_what_was_running_and_frees_the_cluster(monkeypatch):
+def test_a_stall_names_what_was_running(monkeypatch):
     def hang(batch):
         if 17 in batch["n"]:
             time.sleep(600)
@@ -207,7 +219,6 @@ def test_a_stall_names_what_was_running_and_frees_the_cluster(monkeypatch):
         settings = config(id_column="n", stall_timeout_s=2)
         rowmark.run(write_input(), hang, "out", config=settings, batch_size=1)
     assert 16 in visible("out")
-    wait_until(lambda: ray.available_resources().get("CPU") == 3, "the hung worker to go")
 
 
 def test_a_job_that_no_node_can_run_stalls():

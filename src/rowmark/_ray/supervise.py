@@ -1,6 +1,7 @@
 """Serve the workers while their Dataset runs, and wind them down on an error or a signal."""
 
 import ctypes
+import gc
 import logging
 import pickle
 import signal
@@ -89,13 +90,15 @@ def supervise(steps: Dataset, mailbox: Any, coordinator: Coordinator, total: int
             _serve(mailbox, coordinator, progress, ended)
     finally:
         progress.close()
-        if not ended.is_set():
+        if cancelled := not ended.is_set():
             ray.wait([mailbox.close.remote(pickle.dumps(Stop()))], timeout=1)
             # Ray Data has no call to cancel an execution, but it shuts one down when the thread
             # that waits for it raises.
             identity = ctypes.c_ulong(thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Stopped))
         thread.join(GRACE_S)
+        if cancelled or failures:
+            gc.collect()  # Ray's cancelled tasks form cycles that keep actors, and GPUs, in use.
     if isinstance(coordinator.error, KeyboardInterrupt | SystemExit):
         say(f"stopped by a signal, with {len(coordinator.committer.finished):,} rows committed")
     if coordinator.error or failures:
