@@ -131,7 +131,7 @@ def resume_integers():
 
 def resume_strings():
     files, extra = write_input("strings", 5_000_000, 20, strings=True), {"cpus": 4}
-    trials, tail = resume(files, 5_000_000, WITH_IDS, extra, watch_memory=True, cap_s=70)
+    trials, tail = resume(files, 5_000_000, WITH_IDS, extra, watch_memory=True)
     job = CONTENDERS["rowmark, ID column"] | extra
     trials["rowmark, last 10% alone"] = timed(job, files[18:], tail, watch_memory=True)
     return interleave(trials)
