@@ -1,5 +1,6 @@
 """Rules for the pages' source, each with a page that breaks it."""
 
+import json
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -79,6 +80,18 @@ def test_the_readme_shows_only_python_that_the_site_runs():
     landing = [block.text for block in fences((ROOT / "doc/index.md").read_text())]
     shown = [b.text for b in fences((ROOT / "README.md").read_text()) if b.kind == "python"]
     assert shown and all(text in landing for text in shown)
+
+
+def test_the_readme_repeats_the_benchmark():
+    results = json.loads((ROOT / "doc/reference/benchmark.json").read_text())
+    ratios = [
+        ("first_run", "rowmark, positions", "plain Ray Data"),
+        ("first_run", "rowmark, Dataset source", "plain Ray Data"),
+        ("resume_integers", "built-in, ID column", "rowmark, ID column"),
+        ("resume_strings", "built-in, ID column", "rowmark, ID column"),
+    ]
+    measured = [f"{results[c][a]['seconds'] / results[c][b]['seconds']:.1f}x" for c, a, b in ratios]
+    assert re.findall(r"[\d.]+x\b", (ROOT / "README.md").read_text()) == measured
 
 
 def test_the_index_has_every_error_that_rowmark_or_a_tip_raises():
