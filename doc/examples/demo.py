@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from harness import kill_tree, ray_environment, wait_until
 
 ROWS = 3000
-QUERY = "How do I read the flags that a user passes to my script?"
+QUERY = "How do I compare two files and see which lines changed?"
 
 
 def job(folder):
