@@ -4,5 +4,7 @@ build:
   tools:
     python: "3.12"
   commands:
-    - make html PYTHON=python
-    - mkdir -p $READTHEDOCS_OUTPUT && cp -r _build/html $READTHEDOCS_OUTPUT/html
+    - python -m pip install --upgrade "pip>=25.1" # For --group.
+    - python -m pip install . --group site
+    # Read the Docs rejects a build that leaves _build/html in the checkout.
+    - python -m sphinx -n -W -c . -b html doc $READTHEDOCS_OUTPUT/html

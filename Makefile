@@ -12,7 +12,7 @@ RUN := $(ISOLATE) env -u PYTHONDONTWRITEBYTECODE HF_HUB_OFFLINE=1 RAY_USAGE_STAT
 	PYTHONPATH=$(CURDIR)/doc/_tools
 
 .PHONY: help setup demo test lint vale pytest doctest doctest-torch doctest-unfixed browser-test \
-	package-test compat-test chaos bench html serve
+	paste-test package-test compat-test chaos bench html serve
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -34,7 +34,7 @@ vale: .venv/programs.ok ## Lint the pages, the README and the docstrings
 	.venv/tools/bin/vale README.md doc src
 
 pytest: setup html ## Test the library and the site
-	$(RUN) $(BIN)/pytest --ignore tests/site/test_browser.py --ignore tests/test_package.py $(ARGS)
+	$(RUN) $(BIN)/pytest $(addprefix --ignore tests/site/test_,browser.py paste.py package.py) $(ARGS)
 
 doctest: .venv/programs.ok .venv/model.ok ## Run every example, or one page with PAGE=tips/tasks
 	$(RUN) PAGE="$(PAGE)" $(SPHINX) -b doctest doc _build/doctest
@@ -43,18 +43,21 @@ doctest-torch: .venv/torch.ok ## Run the distributed training page
 	$(MAKE) doctest PAGE=tips/training
 
 doctest-unfixed: setup .venv/torch.ok ## Take the fix out of every tip, and see each one fail
-	$(RUN) $(BIN)/python tests/site/unfix.py
+	$(RUN) PAGE="$(PAGE)" $(SPHINX) -b unfixed doc _build/unfixed
 
-browser-test: setup html ## Search, copy and run snippets in Chromium, which must be on PATH
+browser-test: setup html ## Read and search the site in Chromium, which must be on PATH
 	$(RUN) $(BIN)/pytest tests/site/test_browser.py
 
-package-test: .venv/programs.ok ## Run the quickstart from a wheel and from a git URL
-	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/test_package.py
+paste-test: setup .venv/torch.ok html ## Press every copy button, and run the downloads (or PAGE's)
+	$(RUN) PAGE="$(PAGE)" $(BIN)/pytest tests/site/test_paste.py $(ARGS)
+
+package-test: .venv/programs.ok ## Follow the install, cluster and hosting steps in clean clones
+	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/site/test_package.py $(ARGS)
 
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
 	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
 	$(UV) --python .venv/compat -e . --group test --group oldest
-	$(RUN) .venv/compat/bin/pytest --ignore tests/site --ignore tests/test_package.py $(ARGS)
+	$(RUN) .venv/compat/bin/pytest --ignore tests/site $(ARGS)
 
 chaos: .venv/programs.ok ## SIGKILL drivers, workers and nodes at random, on disk and on S3
 	$(RUN) $(BIN)/python tests/chaos.py $(ARGS)

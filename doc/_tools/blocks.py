@@ -1,4 +1,4 @@
-"""Directives for code that readers see and that ``make doctest`` runs."""
+"""Directives for code that readers see and copy, and that ``make doctest`` runs."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -6,63 +6,161 @@ from typing import ClassVar
 from docutils import nodes
 from docutils.parsers.rst import directives
 from sphinx.directives.code import container_wrapper
+from sphinx.errors import ExtensionError
 from sphinx.util.docutils import SphinxDirective
+from steps import Step, as_download, with_fault, without_fix
+
+FRAGILE_OUTPUT = "Output, after the fault in the proof"
 
 
-class Runnable(SphinxDirective):
+def labelled(label, kind, *children):
+    title = nodes.paragraph(label, label, classes=["part-label"])
+    return nodes.container("", title, *children, classes=["part", f"part-{kind}"])
+
+
+def html(text):
+    return nodes.raw("", text, format="html")
+
+
+class Block(SphinxDirective):
+    """An example: a whole Python program. Its argument names a group of steps."""
+
     has_content = True
     optional_arguments = 1
+    option_spec: ClassVar = {"source": directives.unchanged}
+    language = "python"
 
-    def block(self, text, language, test, kind="testcode", group=None):
-        node = nodes.literal_block(text, text, language=language, test=test, options={})
-        node.attributes |= {"testnodetype": kind, "groups": [group or "default"]}
-        self.set_source_info(node)
-        return node
-
-
-class Prelude(Runnable):
-    """Python that every example on the page builds on."""
-
-    def run(self):
-        text = "\n".join(self.content)
-        return [self.block(text, "python", text, kind="testsetup", group="*")]
-
-
-class Shell(Runnable):
-    """Commands for bash. A ``testoutput`` block gives what they print."""
-
-    def run(self):
-        text = "\n".join(self.content)
-        test = f"sandbox.shell({text!r})"
-        return [self.block(text, "bash", test, group=next(iter(self.arguments), None))]
-
-
-class Script(Runnable):
-    """A whole file, which a later block of the page runs."""
-
-    required_arguments = 1
-    option_spec: ClassVar = {"source": directives.path}
-
-    def run(self):
-        name, *group = self.arguments
-        text = "\n".join(self.content) + "\n"
-        if "source" in self.options:
-            _, path = self.env.relfn2path(self.options["source"])
+    def text(self):
+        """Join the files that ``:source:`` names, and then the directive's own content."""
+        pieces = []
+        for name in self.options.get("source", "").split():
+            _, path = self.env.relfn2path(name)
             self.env.note_dependency(path)
-            text = Path(path).read_text()
-        test = f"sandbox.write({name!r}, {text!r})"
-        block = self.block(text, "python", test, group=next(iter(group), None))
-        return [container_wrapper(self, block, f"`{name}`")]
+            pieces.append(Path(path).read_text().strip())
+        return "\n\n\n".join(filter(None, [*pieces, "\n".join(self.content)]))
+
+    def block(self, group=None, **fields):
+        text = self.text()
+        block = nodes.literal_block(text, text, language=self.language)
+        block["classes"] += [self.name, f"group-{group}"] if group else [self.name]
+        self.set_source_info(block)
+        block["step"] = Step(self.name, text, group, **fields)
+        return block
+
+    def run(self):
+        return [self.block(*self.arguments)]
 
 
-def mark_fragile_code(app, doctree):
-    for node in doctree.findall(nodes.literal_block):
-        if node.astext().startswith("# Fragile"):
-            node["classes"].append("fragile")
+class Shell(Block):
+    """Commands for bash."""
+
+    language = "bash"
+
+
+class Script(Block):
+    """A file to save, which a later block of its group runs."""
+
+    required_arguments = 2
+    optional_arguments = 0
+
+    def run(self):
+        name, group = self.arguments
+        self.language = "bash" if name.endswith(".sh") else "python"
+        return [container_wrapper(self, self.block(group, file=name), f"Save as `{name}`")]
+
+
+class Install(SphinxDirective):
+    """Commands that need the network, which ``make package-test`` runs."""
+
+    has_content = True
+
+    def run(self):
+        text = "\n".join(self.content)
+        return [nodes.literal_block(text, text, language="bash", classes=["install"])]
+
+
+class TipPart(Block):
+    """One of a tip's three parts. ``assemble_tips`` joins them into programs."""
+
+    def run(self):
+        block = self.block()
+        if self.name == "proof":
+            summary = "<summary>Show the program: the fix, then the fault</summary>"
+            return [
+                labelled("Proof", "proof", html(f"<details>{summary}"), block, html("</details>"))
+            ]
+        label = {"fragile": "Fragile: don't copy this", "fix": "Fix"}[self.name]
+        return [labelled(label, self.name, block)]
+
+
+def steps_in(node):
+    return [block for block in node.findall(nodes.literal_block) if "step" in block]
+
+
+def assemble_tips(app, doctree):
+    """Append the proof's fault to the fix, and to the fix with the fragile code in its place."""
+    for section in doctree.findall(nodes.section):
+        parts = {"fragile": [], "fix": [], "proof": []}
+        for block in steps_in(section):
+            if block.parent.parent is section and block["step"].kind in parts:
+                parts[block["step"].kind].append(block)
+        if not any(parts.values()):
+            continue
+        if not parts["fragile"] or len(parts["fix"]) != 1 or len(parts["proof"]) != 1:
+            title = section[0].astext()
+            raise ExtensionError(f"The tip {title!r} needs fragile code, one fix and one proof.")
+        [fix], [proof] = parts["fix"], parts["proof"]
+        fault = proof.astext()
+        for block in parts["fragile"]:
+            program = with_fault(without_fix(fix.astext(), block.astext()), fault)
+            block["step"] = Step("fragile", program)
+        proof.rawsource = with_fault(fix.astext(), fault)
+        proof[:] = [nodes.Text(proof.rawsource)]
+        proof["step"] = Step("proof", proof.rawsource)
+        proof["unfixed"] = parts["fragile"][0]["step"].text
+
+
+def attach_outputs(app, doctree):
+    """Give each ``testoutput`` block a label, and make it what the step before it must print."""
+    last = None
+    for block in list(doctree.findall(nodes.literal_block)):
+        if "step" in block:
+            last = block
+        elif block.get("testnodetype") == "testoutput":
+            last["expected"] = block.astext() + "\n"
+            label = FRAGILE_OUTPUT if last["step"].kind == "fragile" else "Output"
+            block.parent.replace(block, box := labelled(label, "output"))
+            box += block
+
+
+def heading_of(node):
+    while not isinstance(node, nodes.section):
+        node = node.parent
+    return node[0].astext()
+
+
+def offer_download(app, doctree, page):
+    steps = [(heading_of(b), b["step"]) for b in steps_in(doctree) if b["step"].kind != "fix"]
+    if app.builder.name != "html" or not steps:
+        return
+    name = f"{Path(page).name}.sh"
+    path = Path(app.outdir, page).with_name(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(as_download(app.env.titles[page].astext(), steps))
+    link = f'<a href="{name}" download>Download this page\'s examples</a>'
+    command = f'<code class="literal">bash {name}</code>'
+    opening = doctree.next_node(nodes.paragraph)
+    offer = html(f'<p class="examples">{link}, and run them all with {command}.</p>')
+    opening.parent.insert(opening.parent.index(opening) + 1, offer)
 
 
 def setup(app):
-    app.add_directive("prelude", Prelude)
+    app.add_directive("example", Block)
     app.add_directive("shell", Shell)
     app.add_directive("script", Script)
-    app.connect("doctree-read", mark_fragile_code)
+    app.add_directive("install", Install)
+    for part in ("fragile", "fix", "proof"):
+        app.add_directive(part, TipPart)
+    app.connect("doctree-read", assemble_tips)
+    app.connect("doctree-read", attach_outputs)
+    app.connect("doctree-resolved", offer_download)

@@ -4,9 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,14 @@ import psutil
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / ".venv/tools/bin"
 BUCKET = "my-bucket"
+EXAMPLE_SETTINGS = {
+    # Ray notices a lost node in about 5 s instead of 20.
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "1000",
+    # These two let several nodes, and several ranks, meet on a machine with only loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
 
 
 def wait_until(condition, what, timeout=120):
@@ -48,6 +57,28 @@ def ray_environment(folder):
         "RAY_AUTH_MODE": "disabled",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
+
+
+@contextmanager
+def readers_machine(bucket):
+    """Give one page's examples a folder and, on request, an empty bucket. Then end all that they
+    started, including the orphans of the processes that they killed."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as folder:
+        os.environ.update(EXAMPLE_SETTINGS | ray_environment(folder))
+        os.environ.update(TMPDIR=folder, ROWMARK_PAGE=folder)
+        os.environ.pop("RAY_ADDRESS", None)
+        try:
+            if bucket:
+                os.environ.update(S3Server(Path(folder, "s3")).environment)
+            yield folder
+        finally:
+            for process in psutil.process_iter():
+                with suppress(psutil.Error):
+                    if process.environ().get("ROWMARK_PAGE") == folder:
+                        kill_tree(process.pid)
+            os.environ.clear()
+            os.environ.update(before)
 
 
 class S3Server:

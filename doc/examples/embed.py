@@ -1,5 +1,7 @@
 """Embed paragraphs.jsonl into embeddings/. After any failure, run it again."""
 
+import sys
+
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
@@ -11,14 +13,17 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
 class Embed:
-    def __init__(self):  # Runs once in each worker.
+    def __init__(self, gpu=False):  # Runs once in each worker.
         tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         tokenizer.padding, tokenizer.truncation = Padding(), Truncation(128)
         self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # Ray starts one worker for each CPU.
         weights = hf_hub_download(MODEL, "onnx/model.onnx")
-        self.model = onnxruntime.InferenceSession(weights, options)
+        provider = "CUDAExecutionProvider" if gpu else "CPUExecutionProvider"
+        self.model = onnxruntime.InferenceSession(weights, options, providers=[provider])
+        if provider not in self.model.get_providers():
+            raise RuntimeError(f"onnxruntime has no {provider}. Install onnxruntime-gpu and CUDA.")
 
     def __call__(self, batch):
         encoded = self.tokenizer.encode_batch(list(batch["text"]))
@@ -31,15 +36,17 @@ class Embed:
         return {**batch, "embedding": vectors}
 
 
-def main(model=Embed):
+def main(model=Embed, gpu=False):
     return rowmark.run(
         "paragraphs.jsonl",
         model,
         "embeddings",
         config=rowmark.CheckpointConfig(version=MODEL, commit_interval_s=2),
         batch_size=16,
+        fn_constructor_kwargs={"gpu": True} if gpu else None,
+        num_gpus=1 if gpu else None,
     )
 
 
 if __name__ == "__main__":
-    print(main())
+    print(main(gpu="--gpu" in sys.argv))

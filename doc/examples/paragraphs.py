@@ -1,8 +1,7 @@
-"""Save paragraphs from the standard library's docstrings: python paragraphs.py COUNT."""
+"""Save paragraphs from the standard library's docstrings as paragraphs.jsonl."""
 
 import ast
 import json
-import sys
 import sysconfig
 from itertools import islice
 from pathlib import Path
@@ -26,5 +25,5 @@ def save(count):
             print(json.dumps({"id": number, "module": module, "text": text}), file=file)
 
 
-if __name__ == "__main__":
-    save(int(sys.argv[1]))
+if __name__ == "__main__" and not Path("paragraphs.jsonl").exists():
+    save(600)

@@ -6,6 +6,7 @@ from harness import ROOT
 from markdown_it import MarkdownIt
 
 PAGES = sorted((ROOT / "doc").rglob("*.md"))
+NAMES = [str(page.relative_to(ROOT / "doc").with_suffix("")) for page in PAGES]
 HTML = ROOT / "_build/html"
 
 
@@ -24,6 +25,6 @@ def fences(markdown):
     return found
 
 
-def yaml_blocks(containing):
+def blocks_of(kind, containing=""):
     blocks = [fence for page in PAGES for fence in fences(page.read_text())]
-    return [fence.text for fence in blocks if fence.kind == "yaml" and containing in fence.text]
+    return [fence.text for fence in blocks if fence.kind == kind and containing in fence.text]

@@ -15,8 +15,10 @@ properties:
       shutdownAfterJobFinishes: {type: boolean}
       rayClusterSpec:
         additionalProperties: false
-        required: [headGroupSpec]
+        required: [headGroupSpec, rayVersion]
         properties:
+          rayVersion: {type: string}
+          enableInTreeAutoscaling: {type: boolean}
           headGroupSpec:
             additionalProperties: false
             required: [template]

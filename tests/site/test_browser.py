@@ -1,40 +1,33 @@
 """Use the built site as a reader does, in headless Chromium."""
 
-import functools
-import os
-import shutil
-import subprocess
-import sys
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+import re
 
 import pytest
-import sandbox
-from harness import ROOT
-from pages import HTML, PAGES, fences
-from playwright.sync_api import expect, sync_playwright
+from pages import NAMES
+from playwright.sync_api import expect
+
+PHONE = {"width": 390, "height": 700}
 
 
-@pytest.fixture(scope="module")
-def page():
-    chromium = shutil.which("chromium") or pytest.fail("Install Chromium, and put it on PATH.")
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=HTML)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        browser = playwright.chromium.launch(executable_path=chromium)
-        yield browser.new_page(
-            base_url=f"http://127.0.0.1:{server.server_port}",
-            permissions=["clipboard-read", "clipboard-write"],
-        )
-        server.shutdown()
+@pytest.fixture
+def phone(page):
+    page.set_viewport_size(PHONE)
+    yield page
+    page.set_viewport_size({"width": 1280, "height": 800})
 
 
-def copy(page, within, index=0):
-    page.evaluate("navigator.clipboard.writeText('')")
-    page.locator(f"{within} button.copybtn").nth(index).click(force=True)
-    page.wait_for_function("navigator.clipboard.readText()")
-    return page.evaluate("navigator.clipboard.readText()") + "\n"
+def style(element, name):
+    return element.evaluate("(e, name) => getComputedStyle(e)[name]", name)
+
+
+def contrast(*colors):
+    def luminance(color):
+        levels = [int(level) / 255 for level in re.findall(r"\d+", color)[:3]]
+        linear = [v / 12.92 if v <= 0.04045 else ((v + 0.055) / 1.055) ** 2.4 for v in levels]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    dark, light = sorted(map(luminance, colors))
+    return (light + 0.05) / (dark + 0.05)
 
 
 def test_searching_for_an_error_leads_to_its_tip(page):
@@ -45,44 +38,43 @@ def test_searching_for_an_error_leads_to_its_tip(page):
     expect(page.locator("article")).to_contain_text("Don’t let a reference outlive its owner")  # noqa: RUF001
 
 
-def test_a_button_copies_the_code_alone_and_fragile_code_has_none(page):
-    page.goto("/tips/tasks.html")
-    sturdy = fences((ROOT / "doc/tips/tasks.md").read_text())[4].text
-    assert copy(page, "#leave-retries-on") == sturdy
-    expect(page.locator("#leave-retries-on button.copybtn")).to_have_count(1)
+@pytest.mark.parametrize("theme", ["dark", "light"])
+def test_a_tip_reads_well_in_each_theme(phone, theme):
+    phone.emulate_media(color_scheme=theme)
+    phone.goto("/tips/tasks.html")
+    background = style(phone.locator("body"), "backgroundColor")
+    assert (background == "rgb(255, 255, 255)") == (theme == "light")
+    labels = phone.locator("#leave-retries-on .part-label")
+    expect(labels).to_contain_text(["Fragile", "Output", "Fix", "Proof", "Output"])
+    colors = {style(labels.nth(index), "color") for index in (0, 2, 3)}
+    assert len(colors) == 3
+    assert min(contrast(color, background) for color in colors) > 4.5
+
+    button = phone.locator(".fix button.copybtn").first
+    assert style(button, "opacity") == "1"
+    assert contrast(style(button.locator("svg"), "stroke"), style(button, "backgroundColor")) > 4.5
+    assert min(button.bounding_box()[side] for side in ("width", "height")) >= 44
+    phone.keyboard.press("Tab")
+    button.focus()
+    assert style(button, "outlineStyle") == "solid"
+    assert style(phone.locator(".fix .nn").first, "textDecorationLine") == "none"
 
 
-def test_the_theme_follows_dark_mode(page):
-    page.goto("/index.html")
-    page.emulate_media(color_scheme="dark")
-    expect(page.locator("body")).not_to_have_css("background-color", "rgb(255, 255, 255)")
-    page.emulate_media(color_scheme="light")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+def test_a_phones_first_screen_links_to_the_quickstart(phone):
+    phone.goto("/index.html")
+    expect(phone.locator("article a[href='quickstart.html']").first).to_be_in_viewport()
 
 
-def test_no_page_scrolls_sideways_on_a_phone(page):
-    page.set_viewport_size({"width": 390, "height": 800})
-    for path in PAGES:
-        page.goto(f"/{path.relative_to(ROOT / 'doc').with_suffix('.html')}")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
-    page.set_viewport_size({"width": 1280, "height": 800})
+def test_no_page_and_no_table_of_sentences_scrolls_sideways_on_a_phone(phone):
+    for name in NAMES:
+        phone.goto(f"/{name}.html")
+        assert phone.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
+        for cell in phone.locator(".cards tbody tr:first-child td").all():
+            assert 300 < cell.bounding_box()["width"] < PHONE["width"], name
 
 
-@pytest.mark.parametrize(
-    ("name", "section", "printed"),
-    [
-        ("batch/snippets", "a-long-job-on-spot-machines", "rows_written=1000"),
-        ("batch/snippets", "a-fixed-pool-of-model-workers", "rows_written=1000"),
-        ("batch/snippets", "ray-data-s-built-in-checkpoint", "1000"),
-        ("tips/tasks", "make-side-effects-idempotent", "['order 17: $5']"),
-        ("tips/actors", "restore-state-from-a-checkpoint", "[10, 30, 60]"),
-    ],
-)
-def test_a_pasted_snippet_runs(page, s3, name, section, printed):
-    sandbox.write_reviews("s3://my-bucket/reviews")
-    page.goto(f"/{name}.html")
-    opening = copy(page, "article") if name.startswith("tips") else ""  # As those pages say.
-    Path("pasted.py").write_text(opening + copy(page, f"#{section}"))
-    bare = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    output = subprocess.check_output([sys.executable, "pasted.py"], text=True, env=bare)
-    assert printed in output
+def test_the_api_gives_each_default_beside_its_argument(page):
+    page.goto("/reference/api.html")
+    for argument, default in [("batch_size", "256"), ("commit_interval_s", "30")]:
+        entry = page.locator("dd li", has=page.locator(f"strong:text-is('{argument}')"))
+        expect(entry).to_contain_text(f"default: {default}")

@@ -1,18 +1,26 @@
-"""Every YAML file and snippet goes through its tool's parser or schema."""
+"""Every configuration that the manual shows goes through its tool, or its tool's schema."""
 
+import json
+import runpy
 import subprocess
+from pathlib import Path
 
+import botocore.session
+import jobs
 import jsonschema
 import kubernetes_validate
+import onnxruntime
 import pytest
 import yaml
-from harness import PROGRAMS, ROOT
-from pages import yaml_blocks
+from harness import PROGRAMS, ROOT, wait_until
+from pages import blocks_of
 
-DSTACK, KUBERAY = yaml_blocks("type: "), yaml_blocks("kind: RayJob")
+import rowmark
+
+DSTACK, KUBERAY = blocks_of("yaml", "type: "), blocks_of("yaml", "kind: RayJob")
 PARSE = """import sys, yaml
-from dstack._internal.core.models.configurations import parse_run_configuration
-parse_run_configuration(yaml.safe_load(sys.stdin))"""
+from dstack._internal.core.models.configurations import parse_apply_configuration
+parse_apply_configuration(yaml.safe_load(sys.stdin))"""
 
 
 def dstack_accepts(text):
@@ -30,7 +38,9 @@ def check_rayjob(text):
 
 
 def test_every_snippet_has_a_validator():
-    assert sorted(DSTACK + KUBERAY) == sorted(yaml_blocks(""))
+    installed = blocks_of("yaml", "RAY_RUNTIME_ENV")  # In test_package.py, with the Dockerfile.
+    assert sorted(DSTACK + KUBERAY + installed) == sorted(blocks_of("yaml"))
+    assert len(installed) == len(blocks_of("dockerfile")) == len(blocks_of("json")) == 1
 
 
 @pytest.mark.parametrize("text", DSTACK, ids=lambda text: yaml.safe_load(text)["name"])
@@ -40,6 +50,13 @@ def test_dstack_parses_the_snippet(text):
 
 def test_dstack_rejects_a_mistake():
     assert not dstack_accepts(DSTACK[0].replace("no-capacity", "no-room"))
+
+
+@pytest.mark.parametrize("text", blocks_of("yaml", "type: task"), ids=lambda text: text.split()[3])
+def test_a_dstack_task_has_what_its_job_needs(text):
+    task = yaml.safe_load(text)
+    assert task["resources"]["shm_size"] and task["env"]
+    assert "volumes" not in task  # A host's folder goes with its spot instance.
 
 
 @pytest.mark.parametrize("text", KUBERAY, ids=["RayJob"])
@@ -56,3 +73,64 @@ def test_the_hosting_files_are_valid():
     subprocess.run([PROGRAMS / "actionlint", ROOT / ".github/workflows/site.yml"], check=True)
     schema = ["--builtin-schema", "vendor.readthedocs"]
     subprocess.run(["check-jsonschema", *schema, ROOT / ".readthedocs.yaml"], check=True)
+
+
+def test_the_iam_policy_is_enough_and_has_no_action_to_spare(no_ray, s3):
+    jobs.write_input("s3://my-bucket/reviews")
+    sts = botocore.session.Session().create_client("sts", endpoint_url=s3.endpoint)
+
+    def run_under(policy, output):
+        role = {"RoleArn": "arn:minio:iam:::role/any", "RoleSessionName": "job"}
+        keys = sts.assume_role(**role, Policy=json.dumps(policy))["Credentials"]
+        options = {
+            "access_key_id": keys["AccessKeyId"],
+            "secret_access_key": keys["SecretAccessKey"],
+            "session_token": keys["SessionToken"],
+        }
+        config = jobs.config(storage_options=options)
+        rowmark.run("s3://my-bucket/reviews/", jobs.copy, output, config=config)
+        assert rowmark.verify(output, options) == []
+
+    [text] = blocks_of("json")
+    run_under(json.loads(text), "s3://my-bucket/lengths/whole")
+    for action in ["ListBucket", "GetObject", "PutObject", "DeleteObject"]:
+        weaker = json.loads(text.replace(f"s3:{action}", "s3:*Tagging"))
+        with pytest.raises(rowmark.StorageError):
+            run_under(weaker, f"s3://my-bucket/lengths/{action}")
+
+
+def test_the_guides_model_asks_for_the_gpu_and_refuses_to_run_without_it(monkeypatch):
+    asked, session = [], onnxruntime.InferenceSession
+
+    def open_session(*arguments, providers):
+        asked.extend(providers)
+        return session(*arguments, providers=providers)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
+    embed = runpy.run_path(ROOT / "doc/examples/embed.py")["Embed"]
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="Install onnxruntime-gpu"):
+        embed(gpu=True)
+    assert asked == ["CUDAExecutionProvider"]
+
+
+def test_ray_job_stop_waits_longer_only_with_the_setting(monkeypatch):
+    import ray
+    from ray.job_submission import JobSubmissionClient
+
+    def commits_in_time(name):
+        mark = Path(name).resolve()
+        script = f"trap 'sleep 5; touch {mark}.saved; exit' TERM; touch {mark}; sleep 600 & wait"
+        try:
+            context = ray.init(address="local", include_dashboard=True)
+            client = JobSubmissionClient(f"http://{context.dashboard_url}")
+            job = client.submit_job(entrypoint=script)
+            wait_until(mark.exists, "the job to start")
+            client.stop_job(job)
+            wait_until(lambda: client.get_job_status(job).is_terminal(), "the job to stop")
+        finally:
+            ray.shutdown()
+        return mark.with_suffix(".saved").exists()
+
+    assert not commits_in_time("default")
+    monkeypatch.setenv("RAY_JOB_STOP_WAIT_TIME_S", "30")
+    assert commits_in_time("longer")

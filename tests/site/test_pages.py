@@ -5,28 +5,24 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import ray.exceptions
 from bs4 import BeautifulSoup
 from harness import ROOT
-from pages import HTML, PAGES, fences
+from pages import HTML, NAMES, PAGES, fences
+from ray_links import RAY_DOCS
 
 import rowmark
 
-VISIBLE = {"{testcode}", "{prelude}", "{shell}", "{script}", "yaml"}
-OTHER = {
-    "{testoutput}",
-    "{testsetup}",
-    "{testcleanup}",
-    "{toctree}",
-    "{raw}",
-    "{chart}",
-    "{eval-rst}",
-}
+# Each file in the last line has a check in test_configs.py or test_package.py.
+VISIBLE = {"{example}", "{fragile}", "{fix}", "{proof}", "{shell}", "{script}", "{install}"}
+VISIBLE |= {"yaml", "json", "dockerfile"}
+OTHER = {"{testoutput}", "{toctree}", "{raw}", "{chart}", "{eval-rst}"}
 
 
 def faults(markdown):
     blocks = fences(markdown)
     for index, block in enumerate(blocks):
-        later = [b for b in blocks[index + 1 :] if b.kind in ("{shell}", "{testcode}")]
+        later = [b for b in blocks[index + 1 :] if b.kind in ("{shell}", "{example}")]
         if block.kind not in VISIBLE | OTHER:
             yield f"nothing runs a {block.kind!r} block"
         if block.kind == "{eval-rst}" and re.search(
@@ -35,14 +31,10 @@ def faults(markdown):
             yield "nothing runs code in reStructuredText"
         if block.kind == "{script}" and not any(block.arguments[0] in b.text for b in later):
             yield f"nothing runs {block.arguments[0]}"
-        if block.kind == "{prelude}" and not later:
-            yield "nothing runs the prelude"
         if re.search(r":(skipif|pyversion|hide|options):|doctest:|\bmock\b", block.text):
             yield "a block skips, hides or mocks"
         if block.kind in VISIBLE and "/tmp" in block.text:
             yield "a visible snippet uses /tmp, which no other node sees and a reboot empties"
-        if block.kind in ("{testsetup}", "{testcleanup}") and "#" in block.text:
-            yield "a hidden block holds a comment"
     prose = re.sub(r"(?ms)^```.*?^```$", "", markdown)
     if re.search(r"<!--|^\s*%|^\[//\]:", prose, re.M):
         yield "a hidden comment holds text"
@@ -65,11 +57,11 @@ def test_every_block_runs_and_nothing_hides(page):
         ":::{code-block} python\nprint(1)\n:::",
         "```{eval-rst}\n.. code-block:: python\n```",
         "```{script} job.py\nprint(1)\n```",
-        "```{testcode}\n:skipif: True\nprint(1)\n```",
-        '```{testcode}\nconfig(checkpoint_path="/tmp/checkpoint")\n```',
+        "```{example}\n:skipif: True\nprint(1)\n```",
+        '```{example}\nconfig(checkpoint_path="/tmp/checkpoint")\n```',
         "<!-- Use a shared path here. -->",
         "% Use a shared path here.",
-        "```{testsetup}\n# Use a shared path here.\n```",
+        "```{testsetup}\nwrite_reviews()\n```",
     ],
 )
 def test_the_rules_catch(markdown):
@@ -96,10 +88,21 @@ def test_the_readme_repeats_the_benchmark():
 
 def test_the_index_has_every_error_that_rowmark_or_a_tip_raises():
     tips = "".join(page.read_text() for page in PAGES if page.parent.name == "tips")
-    names = {*re.findall(r"ray\.exceptions\.(\w+)", tips)} - {"RayError"}
+    names = {*re.findall(r"\w+Error", tips)} & vars(ray.exceptions).keys() - {"RayError"}
     names |= {error.__name__ for error in rowmark.RowmarkError.__subclasses__()}
     index = (ROOT / "doc/reference/errors.md").read_text()
     assert [name for name in names if f"`{name}`" not in index] == []
+
+
+def test_each_tip_and_each_ray_name_links_to_rays_docs():
+    for name in NAMES:
+        page = BeautifulSoup((HTML / f"{name}.html").read_text(), "html.parser")
+        for proof in page.select(".part-proof") if name.startswith("tips") else ():
+            assert proof.parent.select(f"a[href^='{RAY_DOCS}']:not(:has(code))"), name
+        for code in page.select("article p > code"):
+            text = code.get_text()
+            is_rays = re.fullmatch(r"ray[. ][\w. -]+", text) or hasattr(ray.exceptions, text)
+            assert not is_rays, f"{name}: add {text} to ray_links.py"
 
 
 def test_no_link_breaks_and_nothing_loads_from_elsewhere():

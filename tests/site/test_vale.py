@@ -45,6 +45,8 @@ PASSED = [
     "The log records each commit.",
     "Workers record the error.",
     "Choose what to record.",
+    "Add a DNS record for the head.",
+    "Check the CNAME records.",
     "It looks like a death.",
     "Use a store such as S3.",
     "A date-like string stays a string.",

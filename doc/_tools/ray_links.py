@@ -1,0 +1,48 @@
+"""Link each Ray name in the prose to Ray's documentation. A table keeps the build offline."""
+
+from docutils import nodes
+
+RAY_DOCS = "https://docs.ray.io/en/latest/"
+_CORE, _DATA = "core/api/doc/{}.html", "data/api/doc/{}.html"
+_NAMES = {
+    _CORE.format("ray.remote"): "max_retries retry_exceptions max_restarts max_task_retries",
+    _DATA.format("ray.data.Dataset"): "Dataset",
+    _DATA.format("ray.data.Dataset.map_batches"): "map_batches",
+    _DATA.format("ray.data.ActorPoolStrategy"): "ActorPoolStrategy",
+    _DATA.format("ray.data.TaskPoolStrategy"): "TaskPoolStrategy",
+    _DATA.format("ray.data.DataContext"): "max_errored_blocks",
+    _DATA.format("ray.data.from_items"): "from_items",
+    _DATA.format("ray.data.from_pandas"): "from_pandas",
+    _DATA.format("ray.data.checkpoint.interfaces.CheckpointConfig"): "generated_id_column",
+    "core/handling-dependencies.html": "runtime_env",
+    "cluster/kubernetes/getting-started/rayjob-quick-start.html": "RayJob backoffLimit",
+}
+PAGES = {name: page for page, names in _NAMES.items() for name in names.split()}
+PAGES |= {f"ray.{name}": _CORE.format(f"ray.{name}") for name in ["get", "init", "kill", "put"]}
+PAGES["ray start"] = PAGES["ray drain-node"] = "cluster/cli.html"
+PAGES["ray job submit"] = PAGES["ray job stop"] = (
+    "cluster/running-applications/job-submission/cli.html"
+)
+
+
+def page_of(name):
+    import ray.exceptions
+
+    name = name.partition("=")[0]
+    if name.endswith("Error") and hasattr(ray.exceptions, name):
+        return _CORE.format(f"ray.exceptions.{name}")
+    return PAGES.get(name)
+
+
+def link_names(app, doctree, docname):
+    if app.builder.name != "html":
+        return
+    for literal in list(doctree.findall(nodes.literal)):
+        page, parent = page_of(" ".join(literal.astext().split())), literal.parent
+        if page and not isinstance(parent, nodes.reference | nodes.title):
+            parent.replace(literal, link := nodes.reference(refuri=RAY_DOCS + page))
+            link += literal
+
+
+def setup(app):
+    app.connect("doctree-resolved", link_names)
