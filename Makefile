@@ -3,16 +3,16 @@ PYTHON ?= python3
 ISOLATE ?=
 COMPAT_PYTHON ?= 3.13
 PORT ?= 8000
-PAGE ?=
+export PAGE SUITE JOBS RAY
 
 BIN := .venv/bin
 UV := $(BIN)/uv pip install --quiet --compile-bytecode
 SPHINX := $(BIN)/sphinx-build -n -W -c .
 RUN := $(ISOLATE) env -u PYTHONDONTWRITEBYTECODE HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 \
-	PYTHONPATH=$(CURDIR)/doc/_tools
+	PYTHONPATH=$(CURDIR)/tests/support
 
-.PHONY: help setup demo test lint vale pytest doctest doctest-torch doctest-unfixed browser-test \
-	paste-test package-test compat-test chaos bench html serve
+.PHONY: help setup demo test lint vale pytest doctest doctest-jobs doctest-torch doctest-slow \
+	doctest-unfixed browser-test cloud-test paste-test package-test compat-test chaos bench html serve
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -25,10 +25,11 @@ demo: .venv/model.ok ## Embed real text, kill the job, resume it and count the r
 
 test: lint vale pytest doctest ## Run ruff, mypy, Vale, pytest and doctest
 
-lint: .venv/python.ok ## Run ruff and mypy
+lint: .venv/python.ok ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 vale: .venv/programs.ok ## Lint the pages, the README and the docstrings
 	.venv/tools/bin/vale README.md doc src
@@ -36,23 +37,32 @@ vale: .venv/programs.ok ## Lint the pages, the README and the docstrings
 pytest: setup html ## Test the library and the site
 	$(RUN) $(BIN)/pytest $(addprefix --ignore tests/site/test_,browser.py paste.py package.py) $(ARGS)
 
-doctest: .venv/programs.ok .venv/model.ok ## Run every example, or one page with PAGE=tips/tasks
-	$(RUN) PAGE="$(PAGE)" $(SPHINX) -b doctest doc _build/doctest
+doctest: .venv/programs.ok .venv/model.ok $(RAY:%=.venv/ray-%.ok) ## Run the examples. Takes PAGE=, JOBS= and RAY=
+	$(RUN) $(SPHINX) -b doctest doc _build/doctest
 
-doctest-torch: .venv/torch.ok ## Run the distributed training page
-	$(MAKE) doctest PAGE=tips/training
+doctest-jobs: .venv/torch.ok ## Run the guides to LLM calls, images, spreadsheets and nightly updates
+	$(MAKE) doctest SUITE=jobs
+
+doctest-torch: .venv/torch.ok ## Run the training pages
+	$(MAKE) doctest SUITE=torch
+
+doctest-slow: ## Run the pages that take minutes, or gigabytes of memory
+	$(MAKE) doctest SUITE=slow
 
 doctest-unfixed: setup .venv/torch.ok ## Take the fix out of every tip, and see each one fail
-	$(RUN) PAGE="$(PAGE)" $(SPHINX) -b unfixed doc _build/unfixed
+	$(RUN) $(SPHINX) -b unfixed doc _build/unfixed
 
 browser-test: setup html ## Read and search the site in Chromium, which must be on PATH
 	$(RUN) $(BIN)/pytest tests/site/test_browser.py
 
 paste-test: setup .venv/torch.ok html ## Press every copy button, and run the downloads (or PAGE's)
-	$(RUN) PAGE="$(PAGE)" $(BIN)/pytest tests/site/test_paste.py $(ARGS)
+	$(RUN) $(BIN)/pytest tests/site/test_paste.py $(ARGS)
 
 package-test: .venv/programs.ok ## Follow the install, cluster and hosting steps in clean clones
 	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/site/test_package.py $(ARGS)
+
+cloud-test: .venv/emulators.ok .venv/programs.ok ## Test gs:// and az:// against emulators. Needs npm
+	$(RUN) $(BIN)/pytest tests/unit -k "[gs or [az or gs] or az]" --emulators
 
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
 	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
@@ -60,10 +70,10 @@ compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Pyth
 	$(RUN) .venv/compat/bin/pytest --ignore tests/site $(ARGS)
 
 chaos: .venv/programs.ok ## SIGKILL drivers, workers and nodes at random, on disk and on S3
-	$(RUN) $(BIN)/python tests/chaos.py $(ARGS)
+	$(RUN) $(BIN)/python tests/on_ray/chaos.py $(ARGS)
 
 bench: .venv/programs.ok .venv/model.ok .venv/daft.ok ## Measure rowmark beside its peers
-	$(RUN) $(BIN)/python tests/bench/main.py $(ARGS)
+	$(RUN) $(BIN)/python tests/benchmarks/main.py $(ARGS)
 
 html: .venv/python.ok ## Build the site into _build/html
 	$(SPHINX) --quiet --fresh-env -b html doc _build/html
@@ -85,8 +95,27 @@ serve: html ## Serve the site on PORT, 8000 by default
 	cd doc/examples && ../../$(BIN)/python -c "import embed; embed.Embed()"
 	@touch $@
 
+# transformers needs an older tokenizers than the guide does, so these get their own environment.
 .venv/torch.ok: .venv/python.ok
-	$(BIN)/pip install --quiet -e ".[torch]"
+	$(BIN)/python -m venv --clear .venv/torch
+	.venv/torch/bin/pip install --quiet torch==2.13.0
+	$(UV) --python .venv/torch -e . --group torch
+	for model in HuggingFaceTB/SmolLM2-135M-Instruct microsoft/resnet-50; do \
+	  .venv/torch/bin/hf download --quiet $$model --include "*.json" --include "*.txt" \
+	    --include "*.safetensors" || exit; \
+	done
+	@touch $@
+
+.venv/ray-%.ok: .venv/python.ok
+	$(BIN)/python -m venv --clear .venv/ray-$*
+	.venv/ray-$*/bin/pip install --quiet torch==2.13.0
+	$(UV) --python .venv/ray-$* -e . --group examples $(if $(filter newest,$*),,ray==$*)
+	@touch $@
+
+.venv/emulators.ok: .venv/python.ok
+	npm install --silent --prefix .venv/azurite azurite@3.37.0
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/gcs
+	$(UV) --python .venv/gcs gcp-storage-emulator==2026.7.19
 	@touch $@
 
 # dstack and Daft pin versions of their own, so each gets an environment of its own.

@@ -15,15 +15,35 @@ extensions = [
     "myst_parser",
     "sphinx.ext.autodoc",
     "sphinx.ext.napoleon",
-    "sphinx.ext.doctest",
     "sphinx_autodoc_typehints",
     "sphinx_copybutton",
-    "blocks",
     "builders",
     "charts",
     "llms",
     "ray_links",
+    "sections",
+    "source",
+    "versions",
 ]
+blocks_checked_elsewhere = ["dockerfile", "json", "yaml"]  # In tests/site.
+templates_path = ["doc/_templates"]
+search_synonyms = {
+    "out of memory": [
+        "oom",
+        "oomkilled",
+        "oom killer",
+        "outofmemoryerror",
+        "running low on memory",
+    ],
+    "spot": ["preemptible", "preemption", "preempted", "reclaimed"],
+    "stuck": ["hang", "hangs", "hanging", "hung", "frozen", "freezes", "stalls"],
+    "dead": ["died", "dies", "death"],
+    "retry": ["retries", "retried", "retrying"],
+    "health checks": ["heartbeat", "heartbeats"],
+    "disk full": ["no space left"],
+    "llm": ["gpt", "chatgpt", "claude"],
+    "csv": ["excel"],
+}
 exclude_patterns = ["_*"]
 myst_enable_extensions = ["colon_fence"]
 myst_heading_anchors = 3
@@ -46,4 +66,4 @@ pygments_dark_style = (
     "github-dark"  # The theme's own underlines module names, as if they were links.
 )
 html_show_copyright = False
-copybutton_selector = "div:not(.fragile, .highlight-none) > div.highlight > pre"
+copybutton_selector = "div:not(.fragile, .source, .highlight-none) > div.highlight > pre"

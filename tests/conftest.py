@@ -1,11 +1,14 @@
+import gc
 import os
 import tempfile
 import uuid
 
-import plain
+import emulators
+import inline
 import pytest
-from harness import BUCKET, S3Server, ray_environment
 from hypothesis import settings
+from processes import ray_environment
+from s3_server import BUCKET, S3Server
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -16,7 +19,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ.update(ray_environment(folder.name))
-    os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # Workers import jobs.py.
+    os.environ["PYTHONPATH"] = os.path.dirname(inline.__file__)  # Workers import jobs.py.
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +29,8 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    """Run the real driver, step and committer in this process."""
-    plain.install(monkeypatch)
+    """Run the real driver and real workers in this process."""
+    return inline.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -38,13 +41,37 @@ def s3(tmp_path_factory):
     server.stop()
 
 
-@pytest.fixture(params=["disk", "s3"])
+def pytest_addoption(parser):
+    parser.addoption("--emulators", action="store_true", help="use gs:// and az:// as places")
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames:
+        kinds = ["gs", "az"] if metafunc.config.option.emulators else ["disk", "s3"]
+        metafunc.parametrize("place", kinds, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def az():
+    with emulators.azurite() as environment:
+        os.environ.update(environment)
+        yield
+
+
+@pytest.fixture(scope="session")
+def gs():
+    with emulators.gcs() as environment:
+        os.environ.update(environment)
+        yield
+
+
+@pytest.fixture
 def place(request, tmp_path):
     """The URL of an empty folder, on each kind of storage."""
     if request.param == "disk":
         return str(tmp_path)
-    request.getfixturevalue("s3")
-    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+    request.getfixturevalue(request.param)
+    return f"{request.param}://{BUCKET}/{uuid.uuid4().hex}"
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +84,12 @@ def cluster(s3):
     ray.shutdown()
 
 
-def pytest_terminal_summary(terminalreporter):
-    reports = [report for group in terminalreporter.stats.values() for report in group]
-    ends = [report for report in reports if getattr(report, "when", None) == "teardown"]
-    if points := sum(dict(report.user_properties).get("crash_points", 0) for report in ends):
-        terminalreporter.write_line(f"The sweep checked {points:,} crash points.")
+@pytest.fixture
+def frees_the_cluster(cluster):
+    """However a run ends, it has freed its resources, with no help from the garbage collector."""
+    import ray
+
+    gc.disable()
+    yield
+    gc.enable()
+    assert ray.available_resources().items() >= {("CPU", 3), ("GPU", 1)}

@@ -5,7 +5,12 @@ import sys
 
 import rattler
 
-PROGRAMS = ["vale=3.13.1", "minio-server=2025.01.20.14.49.07", "actionlint=1.7.12"]
+PROGRAMS = [
+    "vale=3.13.1",
+    "minio-server=2025.01.20.14.49.07",
+    "actionlint=1.7.12",
+    "valkey-server=9.1.0",
+]
 
 
 async def install(prefix):

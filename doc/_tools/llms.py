@@ -11,10 +11,11 @@ def write_index(app, error):
     env, root = app.env, app.config.root_doc
 
     def opening(page):
-        return " ".join(env.get_doctree(page).next_node(nodes.paragraph).astext().split())
+        paragraph = env.get_doctree(page).next_node(nodes.paragraph)
+        return " ".join(paragraph.astext().split()) if paragraph else ""
 
     lines = [f"# {app.config.project}", "", f"> {opening(root)}", "", "## Pages", ""]
-    for page in env.toctree_includes[root]:
+    for page in env.toctree_includes.get(root, [root]):
         lines.append(f"- [{env.titles[page].astext()}](_sources/{page}.md.txt): {opening(page)}")
     Path(app.outdir, "llms.txt").write_text("\n".join(lines) + "\n")
 

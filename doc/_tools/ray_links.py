@@ -10,7 +10,7 @@ _NAMES = {
     _DATA.format("ray.data.Dataset.map_batches"): "map_batches",
     _DATA.format("ray.data.ActorPoolStrategy"): "ActorPoolStrategy",
     _DATA.format("ray.data.TaskPoolStrategy"): "TaskPoolStrategy",
-    _DATA.format("ray.data.DataContext"): "max_errored_blocks",
+    _DATA.format("ray.data.DataContext"): "max_errored_blocks retried_map_errors",
     _DATA.format("ray.data.from_items"): "from_items",
     _DATA.format("ray.data.from_pandas"): "from_pandas",
     _DATA.format("ray.data.checkpoint.interfaces.CheckpointConfig"): "generated_id_column",
@@ -18,8 +18,15 @@ _NAMES = {
     "cluster/kubernetes/getting-started/rayjob-quick-start.html": "RayJob backoffLimit",
 }
 PAGES = {name: page for page, names in _NAMES.items() for name in names.split()}
-PAGES |= {f"ray.{name}": _CORE.format(f"ray.{name}") for name in ["get", "init", "kill", "put"]}
-PAGES["ray start"] = PAGES["ray drain-node"] = "cluster/cli.html"
+PAGES |= {
+    f"ray.{name}": _CORE.format(f"ray.{name}")
+    for name in ["cancel", "get", "init", "kill", "put", "wait"]
+}
+PAGES["ray.data.llm"] = "data/working-with-llms.html"
+PAGES["ray logs"] = PAGES["ray summary tasks"] = "ray-observability/reference/cli.html"
+PAGES["ray status"] = PAGES["ray start --head"] = PAGES["ray start"] = PAGES["ray drain-node"] = (
+    "cluster/cli.html"
+)
 PAGES["ray job submit"] = PAGES["ray job stop"] = (
     "cluster/running-applications/job-submission/cli.html"
 )
@@ -29,7 +36,7 @@ def page_of(name):
     import ray.exceptions
 
     name = name.partition("=")[0]
-    if name.endswith("Error") and hasattr(ray.exceptions, name):
+    if name[:1].isupper() and hasattr(ray.exceptions, name):
         return _CORE.format(f"ray.exceptions.{name}")
     return PAGES.get(name)
 

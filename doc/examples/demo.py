@@ -12,7 +12,7 @@ import embed
 import numpy as np
 import paragraphs
 import pyarrow.parquet as pq
-from harness import kill_tree, ray_environment, wait_until
+from processes import kill_tree, ray_environment, wait_until
 
 ROWS = 3000
 QUERY = "How do I compare two files and see which lines changed?"

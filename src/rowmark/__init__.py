@@ -1,5 +1,7 @@
-"""Resume a killed Ray Data job, with each row's output exactly once."""
+"""Resume a killed Ray job, with each row's output exactly once."""
 
+from rowmark._admin.inspect import Status, failed_rows, status, verify
+from rowmark._admin.repair import repair
 from rowmark._config import CheckpointConfig, Report
 from rowmark._errors import (
     ConfigError,
@@ -19,9 +21,8 @@ from rowmark._errors import (
     SupersededError,
     WorkerCrashError,
 )
-from rowmark._inspect import Status, failed_rows, status, verify
-from rowmark._repair import repair
-from rowmark._run import run
+from rowmark._run import preview, run
+from rowmark._sources.whole_files import files
 
 __all__ = [
     "CheckpointConfig",
@@ -44,6 +45,8 @@ __all__ = [
     "SupersededError",
     "WorkerCrashError",
     "failed_rows",
+    "files",
+    "preview",
     "repair",
     "run",
     "status",

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -25,6 +26,7 @@ def _status(arguments: argparse.Namespace) -> int:
         print(_json(dataclasses.asdict(status)))
         return 0
     state, last, rate = str(status.state), "none", status.rows_per_second
+    left = status.seconds_left
     if status.last_commit:
         ago = timedelta(
             seconds=max(0, int((datetime.now(UTC) - status.last_commit).total_seconds()))
@@ -41,6 +43,7 @@ def _status(arguments: argparse.Namespace) -> int:
         else f"{status.rows_remaining:,} rows",
         "written": f"{status.rows_written:,} rows",
         "rate": "unknown" if rate is None else f"{rate:,.1f} rows/s",
+        "time left": "unknown" if left is None else timedelta(seconds=round(left)),
         "runs": status.runs,
         "last commit": last,
     }
@@ -84,16 +87,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("status", _status, "show how far the job has come", "print one JSON object"),
         ("verify", _verify, "check every checksum; exit with 1 on a problem", None),
         ("repair", _repair, "forget damaged parts, so that the next run recomputes them", None),
-        ("failed", _failed, "list the rows on which fn raised", "print JSON Lines with tracebacks"),
+        ("failed", _failed, "list the failed rows", "print JSON Lines with tracebacks"),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("output", help="the job's output folder or s3:// URL")
+        command.add_argument("output", help="the job's output folder or URL")
         command.set_defaults(handler=handler)
         if json_help:
             command.add_argument("--json", action="store_true", help=json_help)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.handler(arguments))
+        status = int(arguments.handler(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # A reader such as head has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except rowmark.RowmarkError as error:
         print(f"rowmark: {error}", file=sys.stderr)
         return 2

@@ -27,10 +27,12 @@ class CheckpointConfig:
         version: Your name for the model or prompt. A rerun with another version stops.
         resume_from: Accepts one change of job. Pass the token that the refusal printed.
         commit_interval_s: The longest time that a worker holds finished rows in memory.
-        max_failed_rows: The number of rows on which ``fn`` may raise before the job stops.
+        max_failed_rows: The number of rows that may fail before the job stops.
             A rerun tries them again.
         stall_timeout_s: Stops a job that finishes no batch for this long. Allow for the time
             that workers take to start and to load the model.
+        call_timeout_s: The longest time for one call of ``fn``. A row that takes longer on its own
+            is a failed row.
         storage_options: The endpoint and credentials, where the environment lacks them, under
             obstore's names: ``endpoint``, ``region``, ``access_key_id``, ``secret_access_key``.
     """
@@ -43,10 +45,11 @@ class CheckpointConfig:
     commit_interval_s: float = 30
     max_failed_rows: int = 0
     stall_timeout_s: float | None = None
+    call_timeout_s: float | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        ids, interval, stall = self.id_column, self.commit_interval_s, self.stall_timeout_s
+        ids, interval = self.id_column, self.commit_interval_s
         named = isinstance(ids, Sequence) and bool(ids) and all(isinstance(c, str) for c in ids)
         require(ids is None or named, "id_column", ids, "a column name, a list of names or None")
         require(isinstance(self.version, str | None), "version", self.version, "a string or None")
@@ -54,8 +57,10 @@ class CheckpointConfig:
         require(valid, "commit_interval_s", interval, "0 or more seconds")
         valid = isinstance(self.max_failed_rows, int) and self.max_failed_rows >= 0
         require(valid, "max_failed_rows", self.max_failed_rows, "an integer, 0 or more")
-        valid = stall is None or (isinstance(stall, int | float) and stall > 0)
-        require(valid, "stall_timeout_s", stall, "a positive number of seconds or None")
+        for name in ("stall_timeout_s", "call_timeout_s"):
+            timeout = getattr(self, name)
+            valid = timeout is None or (isinstance(timeout, int | float) and timeout > 0)
+            require(valid, name, timeout, "a positive number of seconds or None")
 
 
 def id_columns(config: CheckpointConfig) -> list[str]:
@@ -69,7 +74,7 @@ class Report:
     Args:
         rows_processed: Input rows that this run finished.
         rows_skipped: Input rows that earlier runs had finished.
-        rows_failed: Input rows on which ``fn`` raised in this run.
+        rows_failed: Input rows that failed in this run.
         rows_written: Output rows that this run wrote.
     """
 

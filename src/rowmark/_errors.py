@@ -18,7 +18,7 @@ class IdError(RowmarkError):
 
 
 class PipelineError(RowmarkError):
-    """``pipeline`` drops rows, multiplies them or changes their IDs."""
+    """A Ray Data stage raises, or ``pipeline`` drops rows, multiplies them or changes their IDs."""
 
 
 class JobChangedError(RowmarkError):
@@ -50,7 +50,7 @@ class SchemaError(RowmarkError):
 
 
 class FailedRowsError(RowmarkError):
-    """``fn`` raised on more rows than ``max_failed_rows`` allows."""
+    """More rows failed than ``max_failed_rows`` allows."""
 
 
 class ModelError(RowmarkError):
@@ -62,4 +62,4 @@ class WorkerCrashError(RowmarkError):
 
 
 class StallError(RowmarkError):
-    """No batch finished within ``stall_timeout_s``."""
+    """No batch finished within ``stall_timeout_s``, or a row passed ``call_timeout_s``."""

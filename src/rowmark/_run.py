@@ -1,40 +1,62 @@
-"""The entry point: check the arguments, then hand over to the driver."""
+"""The entry points: check the arguments, and put a source, an engine and the driver together."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import pyarrow as pa
 
-from rowmark._batches import FORMATS
-from rowmark._checkpoint import Checkpoint
-from rowmark._config import CheckpointConfig, Report, id_columns, require
-from rowmark._driver import Driver, Engine
+from rowmark._checkpoint.checkpoint import Checkpoint
+from rowmark._config import CheckpointConfig, Report, require
+from rowmark._driver.driver import Driver
+from rowmark._engines.preview import run_preview
 from rowmark._errors import ConfigError
-from rowmark._files import find_files
-from rowmark._job import describe_job
-from rowmark._step import Work
-from rowmark._storage import Location
+from rowmark._request import Request
+from rowmark._sources.whole_files import Files
 
 if TYPE_CHECKING:
     from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
+P = ParamSpec("P")
+T = TypeVar("T")
+_RAY_DATA_NAMES = {
+    "concurrency": (
+        "compute=ray.data.ActorPoolStrategy(size=N) for N workers, or max_concurrency=N for N "
+        "calls at once on each worker"
+    ),
+    "fn_constructor_args": "fn_constructor_kwargs, a dict",
+    "fn_args": "fn_kwargs, a dict",
+}
 
+
+def _explaining_ray_data_names(call: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(call)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in _RAY_DATA_NAMES.keys() & kwargs.keys():
+            raise ConfigError(f"rowmark has no {name}=. Pass {_RAY_DATA_NAMES[name]}.")
+        return call(*args, **kwargs)
+
+    return checked
+
+
+@_explaining_ray_data_names
 def run(
-    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Dataset,
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Files | Dataset,
     fn: Callable[..., Any] | None,
     output: str | os.PathLike[str],
     *,
     config: CheckpointConfig | None = None,
+    columns: Sequence[str] | None = None,
+    preprocess: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     pipeline: Callable[[Dataset], Dataset] | None = None,
     schema: pa.Schema | None = None,
     batch_size: int = 256,
-    batch_format: Literal["numpy", "pandas", "pyarrow"] = "numpy",
+    batch_format: Literal["numpy", "pandas", "pyarrow", "row"] = "numpy",
+    max_concurrency: int = 1,
     fn_kwargs: Mapping[str, Any] | None = None,
     fn_constructor_kwargs: Mapping[str, Any] | None = None,
     compute: ActorPoolStrategy | TaskPoolStrategy | None = None,
@@ -53,20 +75,25 @@ def run(
     mean to Ray Data's ``map_batches``.
 
     Args:
-        source: A file, folder or glob of Parquet or JSON Lines, a list of those, or a Ray
-            ``Dataset`` that gives the same rows each time. A ``Dataset`` needs ``id_column``.
+        source: A file, folder or glob of Parquet, JSON or CSV, a list of those, :func:`files`, or a
+            Ray ``Dataset`` that gives the same rows each time. A ``Dataset`` needs ``id_column``.
         fn: A function, or a class that each worker builds once. It takes a batch, and returns or
-            yields batches of any length. ``None`` writes rows as they come.
-        output: A local or ``s3://`` folder, which ends up holding plain Parquet files.
+            yields batches of any length. It may be ``async``. ``None`` writes rows as they come.
+        output: A local, ``s3://``, ``gs://`` or ``az://`` folder for plain Parquet files.
         config: How to identify rows, where to keep progress and when to give up.
+        columns: The only columns or keys to read, besides the IDs.
+        preprocess: A function from one row to one row, each a dict. It runs on the worker's
+            threads, ahead of ``fn``. An exception fails that row.
         pipeline: Ray Data stages that run on the unfinished rows before ``fn``. They must keep
             ``id_column`` and give one row out for each row in.
-        schema: The types of some or all output columns. The first part decides the others.
+        schema: The types of some or all output columns. The results decide the others.
         batch_size: The most rows in one call of ``fn``.
-        batch_format: What ``fn`` takes: a dict of NumPy arrays, a DataFrame or an Arrow table.
+        batch_format: What ``fn`` takes: a dict of NumPy arrays, a DataFrame or an Arrow table. With
+            ``"row"`` it takes one dict, and returns a dict, a list of dicts or ``None``.
+        max_concurrency: Calls of ``fn`` in flight on each worker, in threads or in one event loop.
         fn_kwargs: Keyword arguments for each call of ``fn``.
         fn_constructor_kwargs: Keyword arguments for the constructor, if ``fn`` is a class.
-        compute: The size of the worker pool. The default grows to fill the cluster.
+        compute: The size of the worker pool. The default follows the cluster.
         num_cpus: CPUs for each worker.
         num_gpus: GPUs for each worker.
         memory: Bytes of memory to reserve for each worker.
@@ -83,61 +110,34 @@ def run(
         KeyboardInterrupt: On Ctrl-C, once workers have committed what they hold.
         SystemExit: On SIGTERM, likewise, with status 143.
     """
-    config = config or CheckpointConfig()
-    require(
-        isinstance(config, CheckpointConfig), "config", type(config), "rowmark's CheckpointConfig"
-    )
-    require(fn is None or callable(fn), "fn", fn, "a function, a class or None")
-    call = fn.__call__ if isinstance(fn, type) else fn
-    waits = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
-    require(not waits, "fn", "async def ...", "a plain function, which may call asyncio.run")
-    require(pipeline is None or callable(pipeline), "pipeline", pipeline, "a function")
-    require(isinstance(batch_size, int) and batch_size > 0, "batch_size", batch_size, "1 or more")
-    require(batch_format in FORMATS, "batch_format", batch_format, f"one of {FORMATS}")
-    require(isinstance(schema, pa.Schema | None), "schema", schema, "a pyarrow.Schema")
-    if fn_constructor_kwargs and not isinstance(fn, type):
-        raise ConfigError("fn_constructor_kwargs needs a class as fn. Use fn_kwargs instead.")
-    ray_data = sys.modules.get("ray.data")  # Whoever holds a Dataset has imported this.
-    is_dataset = ray_data is not None and isinstance(source, ray_data.Dataset)
-    if (is_dataset or pipeline) and not config.id_column:
-        raise ConfigError(
-            f"A {'Dataset' if is_dataset else 'pipeline'} has no stable row positions. "
-            "Pass config=CheckpointConfig(id_column=...)."
-        )
-
-    files = None
-    if not is_dataset:
-        paths = list(source) if isinstance(source, list | tuple) else [source]
-        valid = bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
-        require(valid, "source", type(source), "a path, a list of paths or a ray.data.Dataset")
-        own = [output, config.checkpoint_path or output]
-        files = find_files(cast("list[Location]", paths), config.storage_options, own)
-    checkpoint = Checkpoint.claim(output, config.checkpoint_path, config.storage_options)
-    arguments: dict[str, Any] = {
-        "fn_kwargs": fn_kwargs or {},
-        "fn_constructor_kwargs": fn_constructor_kwargs or {},
-    }
-    work = Work(fn, checkpoint.output, config, "", schema, batch_size, batch_format, **arguments)
-    options = {
-        "compute": compute,
-        "num_cpus": num_cpus,
-        "num_gpus": num_gpus,
-        "memory": memory,
-        "resources": resources,
-        "accelerator_type": accelerator_type,
-        "label_selector": label_selector,
-        "runtime_env": runtime_env,
-    }
-    options = {name: value for name, value in options.items() if value is not None}
-    engine = functools.partial(
-        start_engine, source if is_dataset else None, pipeline, id_columns(config), options
-    )
-    job = describe_job(fn, arguments, config)
-    return Driver(checkpoint, job, work, files, functools.cache(engine)).run()
+    request = Request(locals())
+    settings = request.config
+    rows = request.open_source(own=[output, settings.checkpoint_path or output])
+    checkpoint = Checkpoint.claim(output, settings.checkpoint_path, settings.storage_options)
+    return Driver(checkpoint, rows, request.job, settings, request.start_engine).run()
 
 
-def start_engine(*arguments: Any) -> Engine:
-    """Import and start Ray only now, when there is work for it."""
-    from rowmark._ray.engine import RayEngine
+@_explaining_ray_data_names
+def preview(
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Files | Dataset,
+    fn: Callable[..., Any] | None,
+    *,
+    rows: int = 100,
+    **options: Any,
+) -> pa.Table:
+    """Run the first rows in this process, and return what :func:`run` would write for them.
 
-    return RayEngine(*arguments)
+    It writes nothing, and starts Ray only for a ``Dataset`` or a ``pipeline``. So ``print`` and
+    ``breakpoint()`` work inside ``fn``, and an exception comes through as it is.
+
+    Args:
+        source: As in :func:`run`. A column that only later rows have may be missing.
+        fn: As in :func:`run`.
+        rows: The number of input rows.
+        options: Any keyword arguments of :func:`run`. Those that place workers have no effect.
+    """
+    require(isinstance(rows, int) and rows > 0, "rows", rows, "1 or more")
+    arguments = inspect.signature(run).bind(source, fn, "", **options)
+    arguments.apply_defaults()
+    request = Request(arguments.arguments)
+    return run_preview(request.first_rows(rows), request.job.model)

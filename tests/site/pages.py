@@ -1,28 +1,20 @@
 """The manual's pages, as fenced blocks."""
 
-from typing import NamedTuple
+import re
 
-from harness import ROOT
-from markdown_it import MarkdownIt
+from processes import ROOT
+from rules import fences
 
 PAGES = sorted((ROOT / "doc").rglob("*.md"))
 NAMES = [str(page.relative_to(ROOT / "doc").with_suffix("")) for page in PAGES]
 HTML = ROOT / "_build/html"
 
 
-class Fence(NamedTuple):
-    kind: str  # A language, or a directive such as {testcode}.
-    arguments: list[str]
-    text: str
-
-
-def fences(markdown):
-    found = []
-    for token in MarkdownIt().parse(markdown):
-        if token.type in ("fence", "code_block"):
-            kind, *arguments = token.info.split() or [""]
-            found.append(Fence(kind, arguments, token.content))
-    return found
+def machine_for(name):
+    """Return the arguments of ``readers_machine`` that a page needs."""
+    text = (ROOT / f"doc/{name}.md").read_text()
+    venv = re.search(r"^venv: (.*)", text, re.M)
+    return "s3://my-bucket" in text, venv and ROOT / venv[1]
 
 
 def blocks_of(kind, containing=""):

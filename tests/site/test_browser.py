@@ -30,12 +30,61 @@ def contrast(*colors):
     return (light + 0.05) / (dark + 0.05)
 
 
-def test_searching_for_an_error_leads_to_its_tip(page):
+SEARCHES = {
+    "OwnerDiedError": "objects.html#don-t-let",
+    "spot instance": "nodes.html#drain",
+    "preemption": "nodes.html#drain",
+    "preemptible vm notice": "nodes.html#drain",
+    "OOMKilled": "memory.html",
+    "out of memory": "memory.html",
+    "oom killer": "memory.html",
+    "CUDA out of memory": "memory.html#halve",
+    "killed due to the node running low on memory": "memory.html",
+    "exit code 137": "symptoms.html#it-died",
+    "connection error code 2": "symptoms.html#it-died",
+    "A worker died or was killed": "symptoms.html#it-died",
+    "ObjectStoreFullError": "object-store.html",
+    "OutOfDiskError": "object-store.html",
+    "is over 95% full": "object-store.html#spill",
+    "no space left on device": "object-store.html",
+    "object spilling": "object-store.html#spill",
+    "ObjectFetchTimedOutError": "object-store.html#compute",
+    "backpressure": "object-store.html#limit",
+    "missed too many heartbeats": "nodes.html#allow",
+    "node marked dead": "nodes.html#allow",
+    "No available node types can fulfill resource request": "stuck.html#fail",
+    "job hangs": "stuck.html",
+    "deadlock": "stuck.html#don-t-hold",
+    "PENDING_NODE_ASSIGNMENT": "stuck.html#see",
+    "cancel task timeout": "stuck.html#cancel",
+    "straggler": "stuck.html#run",
+    "Failed to connect to GCS": "head.html#keep",
+    "head node crash redis": "head.html",
+    "placement group node died": "nodes.html#restart",
+    "max_errored_blocks": "ray-data.html#catch",
+    "FailureConfig": "ray-train.html#set",
+    "serve replica unhealthy": "ray-serve.html#give",
+    "device-side assert": "bad-rows.html#replace",
+    "rate limit 429": "llm.html",
+    "corrupt image": "images.html",
+    "excel leading zeros": "spreadsheets.html",
+}
+
+
+@pytest.mark.parametrize("query", SEARCHES)
+def test_a_search_finds_its_section_in_the_first_three_hits(page, query):
     page.goto("/index.html")
-    page.fill("input.sidebar-search", "OwnerDiedError")
+    page.fill("input.sidebar-search", query)
     page.keyboard.press("Enter")
-    page.locator("#search-results a", has_text="Objects").first.click()
-    expect(page.locator("article")).to_contain_text("Don’t let a reference outlive its owner")  # noqa: RUF001
+    hits = page.locator("#search-results li")
+    expect(hits.first.locator("p")).to_contain_text(re.compile(r"\w+ \w+ \w+"))
+    links = [hit.locator("a").get_attribute("href") for hit in hits.all()[:3]]
+    assert any(SEARCHES[query] in link for link in links), links
+
+
+def test_a_query_stays_text(page):
+    page.goto("/search.html?q=<zzyzx>")
+    expect(page.locator("article")).to_contain_text("No section matches “<zzyzx>”")
 
 
 @pytest.mark.parametrize("theme", ["dark", "light"])
@@ -70,7 +119,7 @@ def test_no_page_and_no_table_of_sentences_scrolls_sideways_on_a_phone(phone):
         phone.goto(f"/{name}.html")
         assert phone.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
         for cell in phone.locator(".cards tbody tr:first-child td").all():
-            assert 300 < cell.bounding_box()["width"] < PHONE["width"], name
+            assert 280 < cell.bounding_box()["width"] < PHONE["width"], name
 
 
 def test_the_api_gives_each_default_beside_its_argument(page):

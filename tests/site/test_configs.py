@@ -12,8 +12,8 @@ import kubernetes_validate
 import onnxruntime
 import pytest
 import yaml
-from harness import PROGRAMS, ROOT, wait_until
 from pages import blocks_of
+from processes import PROGRAMS, ROOT, wait_until
 
 import rowmark
 
@@ -70,7 +70,7 @@ def test_the_rayjob_fits_its_schemas_and_a_mistake_does_not(text):
 
 
 def test_the_hosting_files_are_valid():
-    subprocess.run([PROGRAMS / "actionlint", ROOT / ".github/workflows/site.yml"], check=True)
+    subprocess.run([PROGRAMS / "actionlint", *ROOT.glob(".github/workflows/*")], check=True)
     schema = ["--builtin-schema", "vendor.readthedocs"]
     subprocess.run(["check-jsonschema", *schema, ROOT / ".readthedocs.yaml"], check=True)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import ROOT, readers_machine
+from harness import readers_machine
 from pages import blocks_of, fences
+from processes import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -99,3 +100,19 @@ def test_read_the_docs_accepts_what_its_commands_leave():
     assert not Path("clone/_build/html").exists()
     for name in ["index.html", "tips/tasks.html", "tips/tasks.sh", "llms.txt"]:
         assert (output / "html" / name).exists()
+
+
+def test_another_team_can_take_the_checks():
+    [steps] = blocks_of("{install}", "my-docs")
+    assert "1 of 1 examples pass" in bash(steps, "clone", "env")
+    page = Path("clone/my-docs/doc/index.md")
+    sound = page.read_text()
+    build, doctest, vale = (steps.splitlines()[n] for n in (-2, -3, -1))
+    for command, text in [
+        (doctest, sound.replace("1 + 1", "1 + 2")),
+        (build, sound + "\n```python\nprint(3)\n```\n"),
+        (vale, sound + "\nThe task is retried.\n"),
+    ]:
+        page.write_text(text)
+        with pytest.raises(subprocess.CalledProcessError):
+            bash(command, "clone/my-docs", "env")

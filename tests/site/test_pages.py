@@ -7,44 +7,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import ray.exceptions
 from bs4 import BeautifulSoup
-from harness import ROOT
 from pages import HTML, NAMES, PAGES, fences
+from processes import ROOT
 from ray_links import RAY_DOCS
+from rules import faults
 
 import rowmark
-
-# Each file in the last line has a check in test_configs.py or test_package.py.
-VISIBLE = {"{example}", "{fragile}", "{fix}", "{proof}", "{shell}", "{script}", "{install}"}
-VISIBLE |= {"yaml", "json", "dockerfile"}
-OTHER = {"{testoutput}", "{toctree}", "{raw}", "{chart}", "{eval-rst}"}
-
-
-def faults(markdown):
-    blocks = fences(markdown)
-    for index, block in enumerate(blocks):
-        later = [b for b in blocks[index + 1 :] if b.kind in ("{shell}", "{example}")]
-        if block.kind not in VISIBLE | OTHER:
-            yield f"nothing runs a {block.kind!r} block"
-        if block.kind == "{eval-rst}" and re.search(
-            r"code|literalinclude|::$|>>>", block.text, re.M
-        ):
-            yield "nothing runs code in reStructuredText"
-        if block.kind == "{script}" and not any(block.arguments[0] in b.text for b in later):
-            yield f"nothing runs {block.arguments[0]}"
-        if re.search(r":(skipif|pyversion|hide|options):|doctest:|\bmock\b", block.text):
-            yield "a block skips, hides or mocks"
-        if block.kind in VISIBLE and "/tmp" in block.text:
-            yield "a visible snippet uses /tmp, which no other node sees and a reboot empties"
-    prose = re.sub(r"(?ms)^```.*?^```$", "", markdown)
-    if re.search(r"<!--|^\s*%|^\[//\]:", prose, re.M):
-        yield "a hidden comment holds text"
-    if re.search(r"^:{3,}\{(code|literalinclude|test)", prose, re.M):
-        yield "code sits in a colon fence"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_every_block_runs_and_nothing_hides(page):
-    assert list(faults(page.read_text())) == []
 
 
 @pytest.mark.parametrize(
@@ -86,9 +54,12 @@ def test_the_readme_repeats_the_benchmark():
     assert re.findall(r"[\d.]+x\b", (ROOT / "README.md").read_text()) == measured
 
 
-def test_the_index_has_every_error_that_rowmark_or_a_tip_raises():
-    tips = "".join(page.read_text() for page in PAGES if page.parent.name == "tips")
-    names = {*re.findall(r"\w+Error", tips)} & vars(ray.exceptions).keys() - {"RayError"}
+def test_the_index_has_every_error_of_ray_and_of_rowmark():
+    kinds = {name: kind for name, kind in vars(ray.exceptions).items() if isinstance(kind, type)}
+    names = {name for name, kind in kinds.items() if issubclass(kind, Exception)}
+    # The base of them all, and three that Ray raises and catches by itself.
+    names -= {"RayError", "AsyncioActorExit", "ObjectRefStreamEndOfStreamError"}
+    names -= {"PlasmaObjectNotAvailable"}
     names |= {error.__name__ for error in rowmark.RowmarkError.__subclasses__()}
     index = (ROOT / "doc/reference/errors.md").read_text()
     assert [name for name in names if f"`{name}`" not in index] == []

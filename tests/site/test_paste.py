@@ -3,13 +3,12 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from harness import ROOT, readers_machine
-from pages import HTML, NAMES
+from harness import readers_machine
+from pages import HTML, NAMES, machine_for
 
 
 class Copied(NamedTuple):
@@ -67,14 +66,14 @@ def test_only_sound_code_has_a_button(copied):
 
 def test_every_fix_causes_no_fault_runs_twice_and_opens_its_proof(copied):
     fixes = of_class(copied, "fix")
-    with readers_machine(bucket=False):
-        for number, (fix, proof) in enumerate(zip(fixes, of_class(copied, "proof"), strict=True)):
+    for number, (fix, proof) in enumerate(zip(fixes, of_class(copied, "proof"), strict=True)):
+        with readers_machine(*machine_for(fix.page)):
             assert not re.search(r"crash|os\.kill|ray\.kill|SIGKILL|lose\(", fix.text), fix
             assert proof.text.startswith(fix.text)
             (folder := Path(str(number))).mkdir()
             (folder / "pasted.py").write_text(fix.text)
             for _ in range(2):
-                run([sys.executable, "pasted.py"], folder)
+                run(["python", "pasted.py"], folder)
 
 
 @pytest.mark.timeout(1800)
@@ -85,8 +84,8 @@ def test_the_download_runs_and_then_each_python_block_runs_again(copied, name):
     if not download.exists():
         assert not blocks
         return
-    with readers_machine("s3://my-bucket" in (ROOT / f"doc/{name}.md").read_text()) as machine:
+    with readers_machine(*machine_for(name)) as machine:
         run(["bash", download], ".")
         folders = {path.read_text(): path.parent for path in Path(machine).glob("*/*/example.py")}
         for block in blocks:
-            run([sys.executable, "example.py"], folders[block.text])
+            run(["python", "example.py"], folders[block.text])

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, ROOT
+from processes import PROGRAMS, ROOT
 
 FLAGGED = {
     "Passive": [

@@ -1,12 +1,16 @@
+import atexit
 import time
 
 import ray
 from ray.cluster_utils import Cluster
 
 # Two nodes on this machine.
-cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+head = {"num_cpus": 0, "include_dashboard": False}
+cluster = Cluster(True, head_node_args=head, shutdown_at_exit=False)
+atexit.register(cluster.shutdown)
 node = cluster.add_node(num_cpus=1, resources={"fast_disk": 1})
 ray.init(address=cluster.address)
+atexit.register(ray.shutdown)
 
 
 def lose(node):

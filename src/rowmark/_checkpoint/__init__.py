@@ -1,0 +1,1 @@
+"""The checkpoint: a log of typed entries, and the commit protocol around it."""

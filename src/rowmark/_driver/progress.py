@@ -1,0 +1,43 @@
+"""Show progress: a bar on a terminal, and a log line elsewhere."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+LOG_EVERY_S = 10
+logger = logging.getLogger("rowmark")
+
+
+def say(message: str, level: int = logging.INFO) -> None:
+    """Use the application's logging if it has any, and standard error if not."""
+    if not logger.hasHandlers():
+        tqdm.write(f"rowmark: {message}", sys.stderr)
+        return
+    if not logger.level:
+        logger.setLevel(logging.INFO)
+    logger.log(level, message)
+
+
+class Progress:
+    def __init__(self, total: int | None) -> None:
+        self._total = total
+        self._started = self._logged = time.monotonic()
+        self._bar = tqdm(
+            desc="rowmark", total=total, unit=" rows", disable=not sys.stderr.isatty(), smoothing=0
+        )
+
+    def update(self, rows: int) -> None:
+        now = time.monotonic()
+        self._bar.update(rows - self._bar.n)
+        if self._bar.disable and now - self._logged >= LOG_EVERY_S:
+            self._logged, rate = now, rows / (now - self._started)
+            of_total = "" if self._total is None else f" of {self._total:,}"
+            line = f"{rows:,}{of_total} rows finished, {rate:,.1f} rows/s"
+            if self._total and rate:
+                line += f", {tqdm.format_interval((self._total - rows) / rate)} left"
+            say(line)
+
+    def close(self) -> None:
+        self._bar.close()

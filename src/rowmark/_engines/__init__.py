@@ -1,0 +1,1 @@
+"""Where workers live: on Ray, or in the calling process."""

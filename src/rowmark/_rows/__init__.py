@@ -1,0 +1,1 @@
+"""Rows: their identity, their types, and sets of them."""

@@ -1,0 +1,204 @@
+"""Sets of input rows, as sorted arrays.
+
+A row's *key* is a ``uint64`` (an integer ID, or a file number and a position) or a 16-byte digest
+(any other ID). Integer keys take two numbers for each unbroken range, whatever its length.
+"""
+
+import zlib
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Keys = NDArray[Any]
+Mask = NDArray[np.bool_]
+DIGEST = np.dtype("S16")
+MERGE_AT_ONCE = 1 << 18
+_TOP = np.iinfo(np.uint64).max
+
+
+class Ranges:
+    """Integer keys, as ranges from ``first[i]`` to ``last[i]`` inclusive that never overlap."""
+
+    def __init__(self, first: ArrayLike, last: ArrayLike) -> None:
+        self.first: Keys = np.asarray(first, np.uint64)
+        self.last: Keys = np.asarray(last, np.uint64)
+        self._size = int((self.last - self.first).sum()) + len(self.first)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bool__(self) -> bool:
+        return self._size > 0  # A complement has too many keys for len().
+
+    def keys(self) -> Keys:
+        return _expand(self.first, (self.last - self.first).astype(np.int64) + 1)
+
+    def contains(self, keys: Keys) -> Mask:
+        if not self:
+            return np.zeros(len(keys), bool)
+        at = np.minimum(np.searchsorted(self.last, keys), len(self.last) - 1)
+        return np.asarray((self.first[at] <= keys) & (keys <= self.last[at]))
+
+    def __and__(self, other: "RowSet") -> "Ranges":
+        if not self or not other:
+            return EMPTY
+        assert isinstance(other, Ranges)
+        start = np.searchsorted(other.last, self.first)
+        counts = np.searchsorted(other.first, self.last, "right") - start
+        mine, theirs = np.repeat(np.arange(len(counts)), counts), _expand(start, counts)
+        return Ranges(
+            np.maximum(self.first[mine], other.first[theirs]),
+            np.minimum(self.last[mine], other.last[theirs]),
+        )
+
+    def __sub__(self, other: "RowSet") -> "Ranges":
+        if not (common := self & other):
+            return self
+        first = np.insert(common.last + np.uint64(1), 0, 0)
+        last = np.append(common.first - np.uint64(1), np.uint64(_TOP))
+        gaps = slice(int(common.first[0] == 0), len(first) - int(common.last[-1] == _TOP))
+        return self & Ranges(first[gaps], last[gaps])
+
+    def encode(self) -> bytes:
+        edges = np.column_stack([self.first, self.last]).ravel()
+        return b"R" + zlib.compress(np.diff(edges, prepend=np.uint64(0)).astype("<u8").tobytes(), 1)
+
+
+class Digests:
+    """Digest keys, in order and with no repeats."""
+
+    def __init__(self, values: Keys) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def keys(self) -> Keys:
+        return self.values
+
+    def contains(self, keys: Keys) -> Mask:
+        return self.find(keys)[1] if self else np.zeros(len(keys), bool)
+
+    def find(self, keys: Keys) -> tuple[Keys, Mask]:
+        """Return each key's index in ``values``, and whether it is really there."""
+        # Integers compare several times faster than bytes, so search by the first half.
+        heads = _heads(keys)
+        at = np.minimum(np.searchsorted(self.heads, heads), len(self) - 1)
+        nearest = self.values.take(at)
+        found = nearest == keys
+        twins = np.flatnonzero(~found & (_heads(nearest) == heads))  # The same first half.
+        at[twins] = np.minimum(np.searchsorted(self.values, keys[twins]), len(self) - 1)
+        found[twins] = self.values[at[twins]] == keys[twins]
+        return at, found
+
+    @cached_property
+    def heads(self) -> Keys:
+        return _heads(self.values)
+
+    def __and__(self, other: "RowSet") -> "Digests":
+        return Digests(self.values[other.contains(self.values)])
+
+    def __sub__(self, other: "RowSet") -> "Digests":
+        return Digests(self.values[~other.contains(self.values)]) if other else self
+
+    def encode(self) -> bytes:
+        return b"D" + self.values.tobytes()
+
+
+RowSet = Ranges | Digests
+EMPTY = Ranges([], [])
+
+
+def _heads(digests: Keys) -> Keys:
+    return digests.view(">u8")[::2].astype(np.uint64)
+
+
+def _expand(starts: Keys, counts: Keys) -> Keys:
+    """Concatenate ``range(start, start + count)`` for each pair."""
+    offsets = (np.cumsum(counts) - counts).astype(starts.dtype)
+    return np.asarray(
+        np.repeat(starts - offsets, counts) + np.arange(counts.sum(), dtype=starts.dtype)
+    )
+
+
+def _join(first: Keys, reach: Keys) -> Ranges:
+    """Fuse ranges, in order of their first key, wherever one touches the next."""
+    after, before = first[1:], reach[:-1]
+    gaps = np.flatnonzero((after - before > 1) & (after > before))
+    return Ranges(first[np.insert(gaps + 1, 0, 0)], reach[np.append(gaps, -1)])
+
+
+def _sorted(digests: Keys, out: Keys | None = None) -> Keys:
+    """Sort in linear time. Digests are random, so four bytes settle nearly all of the order."""
+    pairs = np.ascontiguousarray(digests).view(">u2")
+    order = np.lexsort([pairs[1::8].astype("u2"), pairs[::8].astype("u2")])
+    ordered = digests.take(order, out=out, mode="clip")  # The default mode copies twice.
+    ordered.sort(kind="stable")  # Little more than one pass, on values so nearly in order.
+    return ordered
+
+
+def _merged(arrays: list[Keys]) -> Keys:
+    """Merge sorted digests. Large sets go one first byte at a time, which suits the CPU's cache."""
+    total = sum(map(len, arrays))
+    if total <= MERGE_AT_ONCE:
+        return _sorted(np.concatenate(arrays))
+    firsts = np.arange(256, dtype=np.uint8).view("S1").astype(DIGEST)
+    cuts = np.array([np.append(array.searchsorted(firsts), len(array)) for array in arrays]).T
+    merged, views = np.empty(total, DIGEST), [array.data for array in arrays]
+    for starts, stops in pairwise(cuts):
+        bounds = zip(views, starts.tolist(), stops.tolist(), strict=True)
+        pieces = b"".join([view[start:stop] for view, start, stop in bounds])
+        _sorted(np.frombuffer(pieces, DIGEST), merged[starts.sum() : stops.sum()])
+    return merged
+
+
+def _distinct(ordered: Keys) -> Digests:
+    fresh = np.append(True, ordered[1:] != ordered[:-1])
+    return Digests(ordered if fresh.all() else ordered[fresh])
+
+
+def ranges_of(keys: Keys) -> Ranges:
+    if not len(keys):
+        return EMPTY
+    if not (keys[1:] > keys[:-1]).all():
+        keys = np.sort(keys)
+    elif int(keys[-1] - keys[0]) == len(keys) - 1:
+        return Ranges([keys[0]], [keys[-1]])
+    return _join(keys, keys)
+
+
+def row_set(keys: Keys) -> RowSet:
+    """Build a set. It comes out smaller than ``keys`` exactly when a key repeats."""
+    return _distinct(_sorted(keys)) if len(keys) and keys.dtype == DIGEST else ranges_of(keys)
+
+
+def span(first: int, count: int) -> Ranges:
+    return Ranges([first], [first + count - 1]) if count else EMPTY
+
+
+@overload
+def union(sets: Iterable[Ranges]) -> Ranges: ...
+@overload
+def union(sets: Iterable[RowSet]) -> RowSet: ...
+def union(sets: Iterable[RowSet]) -> RowSet:
+    filled = [rows for rows in sets if rows]
+    if len(filled) <= 1:
+        return filled[0] if filled else EMPTY
+    ranges = [rows for rows in filled if isinstance(rows, Ranges)]
+    if not ranges:
+        return _distinct(_merged([rows.keys() for rows in filled]))
+    first = np.concatenate([rows.first for rows in ranges])
+    last = np.concatenate([rows.last for rows in ranges])
+    order = np.argsort(first, kind="stable")
+    return _join(first[order], np.maximum.accumulate(last[order]))
+
+
+def decode(data: bytes) -> RowSet:
+    if data[:1] == b"D":
+        return Digests(np.frombuffer(data, DIGEST, offset=1))
+    edges = np.frombuffer(zlib.decompress(data[1:]), "<u8").cumsum()
+    return Ranges(edges[::2].copy(), edges[1::2].copy())

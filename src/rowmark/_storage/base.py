@@ -1,0 +1,81 @@
+"""The interface of every store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+class FileInfo(NamedTuple):
+    name: str
+    size: int
+    etag: str  # Changes with the content. A local file uses its modification time.
+    modified: float
+
+
+def is_hidden(name: str) -> bool:
+    """Follow the Parquet readers' convention, which spares a Hive folder such as ``_day=1``."""
+    return any(part[:1] in "._" and "=" not in part for part in name.split("/"))
+
+
+def in_threads(call: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
+    """Map in order, with a bound on the results that wait in memory."""
+    with ThreadPoolExecutor(threads) as pool:
+        futures = (pool.submit(call, item) for item in items)
+        window = list(islice(futures, threads))
+        while window:
+            yield window.pop(0).result()
+            window.extend(islice(futures, 1))
+
+
+class Store(ABC):
+    """A folder of files. A call that fails raises; it never passes for "not there"."""
+
+    url: str
+    is_local = False
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """Return the content, or ``None`` if no such file exists."""
+
+    @abstractmethod
+    def open(self, file: FileInfo) -> pa.NativeFile | None:
+        """Open a file for seeking, or return ``None`` if it changed since the listing."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes | memoryview) -> str:
+        """Write durably under a name that nobody else uses, and return the ETag."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Write durably and atomically, unless the name exists. Say whether it wrote."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> bool:
+        """Rename a file. Return ``False`` if the source doesn't exist."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a file if it exists."""
+
+    @abstractmethod
+    def info(self, name: str) -> FileInfo | None:
+        """Describe a file, or return ``None`` if no such file exists."""
+
+    @abstractmethod
+    def files(self, folder: str = "", *, hidden: bool = True) -> dict[str, FileInfo]:
+        """List every file below a folder, by its name within the store."""
+
+    @abstractmethod
+    def has_folder(self, folder: str = "") -> bool:
+        """Say whether a folder exists, without listing all of it."""
+
+    def each(self, call: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """Map storage calls over items, as many at once as suits this store."""
+        return map(call, items)

@@ -1,0 +1,62 @@
+"""Run a worker's steps side by side, so that reading and staging overlap ``fn``."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from rowmark._worker.calls import PREPROCESS_THREADS
+from rowmark._worker.worker import Worker
+
+T = TypeVar("T")
+TICK_S = 0.05  # Some steps become possible by the passing of time alone.
+
+
+def start_threads(worker: Worker) -> None:
+    """The threads end with the process."""
+    _start(_repeat, worker, worker.can_read, lambda _: worker.read())
+    _start(_repeat, worker, worker.can_stage, lambda _: worker.stage())
+    for _ in range(PREPROCESS_THREADS if worker.spec.model.preprocess else 0):
+        _start(_repeat, worker, worker.next_to_prepare, worker.prepare)
+    # The thread or loop that builds the model also calls it, as some clients and runtimes require.
+    if worker.model.is_async:
+        _start(asyncio.run, _call_in_one_loop(worker))
+    else:
+        _start(_call_in_threads, worker)
+
+
+def _start(target: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+
+def _repeat(worker: Worker, find: Callable[[], T | None], do: Callable[[T], None]) -> None:
+    while True:
+        with worker.changed:
+            while not (found := find()):
+                worker.changed.wait(TICK_S)
+        do(found)
+
+
+def _call_in_threads(worker: Worker) -> None:
+    worker.load()
+    for _ in range(worker.spec.model.max_concurrency - 1):
+        _start(_repeat, worker, worker.next_to_call, worker.call)
+    _repeat(worker, worker.next_to_call, worker.call)
+
+
+async def _call_in_one_loop(worker: Worker) -> None:
+    worker.load()
+    running, look_again = set[asyncio.Task[None]](), asyncio.Event()
+
+    def on_end(task: asyncio.Task[None]) -> None:
+        running.remove(task)
+        look_again.set()
+
+    while True:
+        while len(running) < worker.spec.model.max_concurrency and (call := worker.next_to_call()):
+            running.add(task := asyncio.create_task(worker.call_async(call)))
+            task.add_done_callback(on_end)
+        tick = asyncio.get_running_loop().call_later(TICK_S / 10, look_again.set)
+        await look_again.wait()
+        look_again.clear()
+        tick.cancel()

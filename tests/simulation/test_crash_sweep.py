@@ -1,0 +1,195 @@
+"""Fail the first storage call, then the second, and so on. Check the promises after each."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import jobs
+import pytest
+
+import rowmark
+from rowmark._checkpoint import snapshot
+from rowmark._checkpoint.commit import Committer
+from rowmark._checkpoint.recovery import publish
+from rowmark._storage.local import LocalStore
+
+ROWS = 24
+WANTED = jobs.expected(jobs.mixed, ROWS)
+COUNTS = Path(__file__).with_name("crash_points.json")
+WRITES = ["write", "create", "copy", "delete"]
+
+
+class Crash(BaseException):
+    pass
+
+
+class Faults:
+    """Makes a local folder behave as S3 does, and breaks its n-th call."""
+
+    def __init__(self, monkeypatch):
+        self.monkeypatch = monkeypatch
+        self.arm(None, None)
+
+        def copy(store, source, target):
+            Path(store.url, target).parent.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                return shutil.copy2(Path(store.url, source), Path(store.url, target))
+
+        def move(store, source, target):
+            return bool(store.copy(source, target)) and not store.delete(source)
+
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+        monkeypatch.setattr(LocalStore, "copy", copy, raising=False)
+        monkeypatch.setattr(LocalStore, "move", move)
+        for name in ["read", "info", "files", *WRITES]:
+            monkeypatch.setattr(LocalStore, name, self._wrap(name, getattr(LocalStore, name)))
+
+    def arm(self, at, fault):
+        self.at, self.fault, self.calls, self.hit = at, fault, 0, None
+
+    def _wrap(self, name, real):
+        def call(store, *args, **kwargs):
+            if self.at is None or store.url.endswith("/in"):
+                return real(store, *args, **kwargs)
+            if self.hit and self.fault == "crash":
+                raise Crash
+            self.calls += 1
+            if self.calls != self.at:
+                return real(store, *args, **kwargs)
+            self.hit = name
+            if self.fault == "crash":
+                raise Crash
+            if self.fault.startswith("done"):
+                result = real(store, *args, **kwargs)
+            if self.fault.endswith("exists") and name == "create":
+                return False
+            if self.fault == "done, says exists":
+                return result
+            raise rowmark.StorageError("injected")
+
+        return call
+
+
+class Sweep:
+    def __init__(self, faults, widens=False, snapshot_every=256, **fields):
+        faults.monkeypatch.setattr(snapshot, "EVERY", snapshot_every)
+        self.faults, self.widens, self.points, self.seen = faults, widens, 0, []
+        self.config = jobs.config(commit_interval_s=0, **fields)
+        jobs.write_input(rows=ROWS)
+
+    def fn(self, batch):
+        self.seen += batch["n"].tolist()
+        return (jobs.widening if self.widens else jobs.mixed)(batch)
+
+    def run(self):
+        return rowmark.run("in", self.fn, "out", config=self.config, batch_size=12)
+
+    def through(self, action, fault):
+        """Break each call of the action in turn, from the present state, and yield after each."""
+        saved = Path(f"saved-{self.points}")
+        folders = [name for name in ("out", "progress") if os.path.exists(name)]
+        for name in folders:
+            shutil.copytree(name, saved / name)
+        for at in count(1):
+            for name in ("out", "progress"):
+                shutil.rmtree(name, ignore_errors=True)
+            for name in folders:
+                shutil.copytree(saved / name, name)
+            self.faults.arm(at, fault)
+            with suppress(Crash, rowmark.StorageError):
+                action()
+            hit = self.faults.hit
+            self.faults.arm(None, None)
+            if not hit:
+                return
+            self.points += 1
+            yield hit
+
+    def check(self):
+        shown = jobs.visible("out")
+        assert not shown - WANTED, "promise 2: a row shows twice"
+        committed, self.seen = jobs.finished("out"), []
+        assert self.run().rows_skipped == committed
+        assert len(self.seen) == ROWS - committed
+        assert not shown.keys() & self.seen, "the rerun computed a published row again"
+        assert jobs.visible("out") == WANTED, "promise 1"
+        assert rowmark.verify("out") == []
+
+
+@pytest.fixture
+def faults(no_ray, monkeypatch):
+    return Faults(monkeypatch)
+
+
+@pytest.fixture
+def counted(request):
+    """The manual quotes the sum of these counts. UPDATE_COUNTS=1 writes them anew."""
+    sweeps = []
+    yield sweeps.append
+    counts, points = json.loads(COUNTS.read_text()), sum(sweep.points for sweep in sweeps)
+    if os.environ.get("UPDATE_COUNTS"):
+        counts[request.node.name] = points
+        COUNTS.write_text(json.dumps(counts, indent=1, sort_keys=True) + "\n")
+    assert counts[request.node.name] == points
+
+
+JOBS = {
+    "positions": {},
+    "string ids": {"id_column": "name", "checkpoint_path": "progress"},
+    "freed ids": {"id_column": "name", "delete_checkpoint_on_success": True},
+    "a type that widens": {"widens": True},
+    "snapshots": {"snapshot_every": 3},
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    "fault", ["crash", "refused", "done, reply lost", "done, says exists", "says exists"]
+)
+def test_a_fault_at_any_call_of_a_job(faults, counted, job, fault):
+    counted(sweep := Sweep(faults, **JOBS[job]))
+    for _ in sweep.through(sweep.run, fault):
+        sweep.check()
+    assert sweep.points > 20
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("fault", ["crash", "done, reply lost"])
+def test_a_crash_and_then_a_fault_at_any_call_of_the_recovery(faults, counted, job, fault):
+    counted(sweep := Sweep(faults, **JOBS[job]))
+    for call in sweep.through(sweep.run, "crash"):
+        if call in WRITES:  # A crash at a read leaves the same files as one at the next write.
+            for _ in sweep.through(sweep.run, fault):
+                sweep.check()
+    assert sweep.points > 300
+
+
+@pytest.mark.parametrize("fault", ["crash", "done, reply lost"])
+@pytest.mark.parametrize("victim", ["*.parquet", "_rowmark/log/*1.entry", "_rowmark/log/*2.entry"])
+def test_a_fault_at_any_call_of_a_repair(faults, counted, victim, fault):
+    counted(sweep := Sweep(faults))
+    sweep.run()
+    min(Path("out").glob(victim)).write_bytes(b"PAR1")
+    for _ in sweep.through(lambda: rowmark.repair("out"), fault):
+        rowmark.repair("out")
+        sweep.run()
+        assert (jobs.visible("out"), rowmark.verify("out")) == (WANTED, [])
+    assert sweep.points > 10
+
+
+def test_the_sweep_notices_publishing_ahead_of_the_log(faults, monkeypatch):
+    log = Committer._log_and_publish
+
+    def publish_first(self, receipts):
+        for receipt in receipts:
+            publish(self._checkpoint, receipt.file.name)
+        log(self, receipts)
+
+    monkeypatch.setattr(Committer, "_log_and_publish", publish_first)
+    sweep = Sweep(faults)
+    with pytest.raises(rowmark.DamageError, match="the log has lost its entry"):
+        for _ in sweep.through(sweep.run, "crash"):
+            sweep.check()

@@ -1,0 +1,173 @@
+"""Who gets the blame, on a clock that skips the pauses."""
+
+import random
+from collections import Counter
+from pathlib import Path
+
+import jobs
+import pytest
+from inline import Frozen, Killed
+from jobs import config, visible, write_input
+
+import rowmark
+
+
+@pytest.fixture(params=[1, 3], ids=["one worker", "three workers"])
+def engine(no_ray, request):
+    no_ray.room = request.param
+    return no_ray
+
+
+def run(fn, rows=600, batch_size=16, **fields):
+    settings = config(id_column="n", **fields)
+    return rowmark.run(write_input(rows=rows), fn, "out", config=settings, batch_size=batch_size)
+
+
+def only_these_failed(bad, rows=600):
+    assert rowmark.failed_rows("out")["id"].to_pylist() == sorted(bad)
+    assert visible("out") == Counter(set(range(rows)) - set(bad))
+
+
+def faulty(bad, fault):
+    def model(batch):
+        if set(bad) & set(batch["n"]):
+            raise fault
+        return jobs.copy(batch)
+
+    return model
+
+
+@pytest.mark.parametrize("bad", [[0], [77], [599], [77, 78, 400]], ids=str)
+@pytest.mark.parametrize("fault", [Killed, Frozen, ValueError])
+def test_a_row_that_kills_hangs_or_raises_fails_alone(engine, bad, fault):
+    assert run(faulty(bad, fault), max_failed_rows=3, call_timeout_s=5).rows_failed == len(bad)
+    only_these_failed(bad)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (Killed, rowmark.WorkerCrashError, r"died 4 times in a row, last on ID 77\b"),
+        (Frozen, rowmark.StallError, r"took over 5 s on ID 77\b"),
+    ],
+)
+def test_without_a_budget_such_a_row_ends_the_job(engine, fault, error, message):
+    with pytest.raises(error, match=message):
+        run(faulty([77], fault), call_timeout_s=5)
+
+
+@pytest.mark.parametrize("fault", [Killed, Frozen])
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_a_row_that_does_it_only_twice_finishes(engine, fault, batch_size):
+    faults = [fault, fault]
+
+    def model(batch):
+        if 77 in batch["n"] and faults:
+            raise faults.pop()
+        return jobs.copy(batch)
+
+    run(model, batch_size=batch_size, call_timeout_s=5)
+    only_these_failed([])
+
+
+def test_a_constructor_that_kills_every_worker_blames_no_row(engine, monkeypatch):
+    def start(worker, spec):
+        engine.deaths.append(rowmark._driver.engine.Died(worker))
+
+    monkeypatch.setattr(engine, "start", start)
+    with pytest.raises(rowmark.WorkerCrashError, match="the model's constructor"):
+        run(jobs.copy, max_failed_rows=10)
+    assert not rowmark.failed_rows("out")
+
+
+@pytest.mark.parametrize("bad", [[70], [599], [70, 71, 72], [70, 90, 333]], ids=str)
+@pytest.mark.parametrize("batch_size", [1, 16, 64])
+def test_a_worker_that_a_row_makes_sick_is_replaced(engine, bad, batch_size):
+    class Model:
+        is_sick = False
+
+        def __call__(self, batch):
+            self.is_sick |= bool(set(bad) & set(batch["n"]))
+            if self.is_sick:
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            return jobs.copy(batch)
+
+    run(Model, batch_size=batch_size, max_failed_rows=600)
+    only_these_failed(bad)
+
+
+@pytest.mark.parametrize("seconds", [1, 7, 12])
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_an_outage_fails_no_row(engine, seconds, batch_size):
+    ends = []
+
+    def model(batch):
+        if 100 in batch["n"] and not ends:
+            ends.append(engine.clock + seconds)
+        if ends and engine.clock < ends[0]:
+            raise ConnectionError
+        return jobs.copy(batch)
+
+    run(model, batch_size=batch_size)
+    only_these_failed([])
+    assert engine.clock >= ends[0]
+    assert seconds > 7 or engine.started == engine.room
+
+
+def test_a_plain_bug_shows_with_no_pause(engine):
+    with pytest.raises(rowmark.FailedRowsError, match="KeyError"):
+        run(lambda batch: batch["typo"])
+    assert engine.clock < 1
+
+
+def test_a_long_stretch_of_bad_rows_costs_a_few_calls_each_and_a_few_pauses(engine):
+    calls = []
+
+    def model(batch):
+        calls.append(1)
+        if batch["n"][-1] >= 100 and batch["n"][0] < 5100:
+            raise ValueError
+        return jobs.copy(batch)
+
+    run(model, rows=6000, max_failed_rows=5000)
+    only_these_failed(range(100, 5100), 6000)
+    assert len(calls) < 4 * 5000
+    assert engine.clock < 120
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_of_bad_rows_and_random_deaths(engine, seed):
+    dice = random.Random(seed)
+    faults = {n: dice.choice([Killed, Frozen, ValueError]) for n in dice.sample(range(600), 12)}
+
+    def model(batch):
+        engine.clock += 0.05
+        for n in faults.keys() & set(batch["n"]):
+            raise faults[n]
+        if dice.random() < 0.005 and len(batch["n"]) > 1:
+            raise Killed
+        return jobs.copy(batch)
+
+    run(model, max_failed_rows=12, call_timeout_s=5, commit_interval_s=dice.choice([0, 1, 30]))
+    only_these_failed(faults)
+
+
+def test_moving_rows_between_workers_makes_no_more_parts(no_ray):
+    no_ray.room, seen = 8, Counter()
+
+    def model(batch):
+        seen[no_ray.current] += 1
+        return batch
+
+    rowmark.run(write_input(rows=6400, files=1), model, "out", batch_size=8)
+    assert len(list(Path("out").glob("*.parquet"))) == len(seen) == 8
+    assert max(seen.values()) <= 106  # Of 800 batches.
+
+
+def test_a_worker_commits_by_the_clock(no_ray):
+    def slow(batch):
+        no_ray.clock += 1
+        return batch
+
+    rowmark.run(write_input(), slow, "out", batch_size=1, config=config(commit_interval_s=9))
+    assert len(list(Path("out").glob("*.parquet"))) == 10

@@ -1,0 +1,138 @@
+"""Small jobs, and the checks of their output."""
+
+import io
+import os
+import re
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import rowmark
+from rowmark._storage import open_store
+
+
+def table(numbers):
+    numbers = list(numbers)
+    return pa.table(
+        {
+            "n": numbers,
+            "name": [f"row-{n}" for n in numbers],
+            "raw": [n.to_bytes(4, "little") for n in numbers],
+            "group": [n % 7 for n in numbers],
+            "member": [str(n // 7) for n in numbers],
+        }
+    )
+
+
+def write_input(folder="in", rows=100, files=2, **options):
+    store, size = open_store(folder), rows // files
+    for index in range(files):
+        sink = io.BytesIO()
+        pq.write_table(table(range(index * size, (index + 1) * size)), sink, **options)
+        store.write(f"{index}.parquet", sink.getvalue())
+    return folder
+
+
+def copy(batch):
+    return {"n": batch["n"]}
+
+
+def keep_few(batch):
+    return {"n": batch["n"][batch["n"] % 10 == 0]}
+
+
+def triple(batch):
+    return {"n": np.repeat(batch["n"], 3)}
+
+
+def mixed(batch):
+    """Drop some rows and multiply others."""
+    return {"n": np.repeat(batch["n"], batch["n"] % 3)}
+
+
+def widening(batch):
+    """As ``mixed``, with a score that is an integer, then a float, then has a note beside it."""
+    rows = mixed(batch)
+    if batch["n"][0] < 12:
+        return rows | {"score": rows["n"]}
+    rows["score"] = rows["n"] + 0.5
+    return rows if batch["n"][0] < 200 else rows | {"note": ["late"] * len(rows["n"])}
+
+
+def expected(fn, rows):
+    return Counter(fn({"n": np.arange(rows)})["n"].tolist())
+
+
+def visible(output):
+    """Count each value in the output, and check that the files are whole and share a schema."""
+    store = open_store(output)
+    names = [name for name in store.files() if name.endswith(".parquet")]
+    tables = [pq.ParquetFile(io.BytesIO(store.read(name))).read() for name in names]
+    assert all(t.schema == tables[0].schema for t in tables)
+    return Counter(n for t in tables for n in t["n"].to_pylist())
+
+
+def snapshot(folder):
+    return open_store(folder).files()
+
+
+def finished(output):
+    try:
+        return rowmark.status(output).rows_finished
+    except rowmark.ConfigError:
+        return 0
+
+
+def config(**fields):
+    return rowmark.CheckpointConfig(**fields)
+
+
+EAGER = config(commit_interval_s=0)
+
+
+def token(refusal):
+    return re.search(r"resume_from='(\w+)'", str(refusal.value))[1]
+
+
+class Unloadable:
+    """A model for jobs that must stop before they load one."""
+
+    def __init__(self):
+        raise AssertionError("the model loaded")
+
+    def __call__(self, batch):
+        return batch
+
+
+def calls(folder):
+    """Count the rows that ``Observed`` saw."""
+    files = Path(folder).glob("*.calls")
+    return Counter(int(n) for file in files for n in file.read_text().split())
+
+
+class Observed:
+    """Wraps ``fn`` to note its rows in a folder, and to hang or die once it has seen enough."""
+
+    def __init__(self, fn, folder, hang_after=None, die_after=None, delay=0):
+        self.fn, self.folder, self.delay = fn, Path(folder).absolute(), delay
+        self.hang_after, self.die_after = hang_after, die_after
+        self.folder.mkdir(exist_ok=True)
+
+    def __call__(self, batch):
+        if self.hang_after and calls(self.folder).total() >= self.hang_after:
+            (self.folder / "hanging").touch()
+            time.sleep(600)
+        if self.die_after and calls(self.folder).total() >= self.die_after:
+            try:
+                (self.folder / "died").touch(exist_ok=False)
+                os.kill(os.getpid(), 9)
+            except FileExistsError:
+                pass
+        time.sleep(self.delay)
+        with (self.folder / f"{os.getpid()}.calls").open("a") as file:
+            file.write("".join(f"{n}\n" for n in batch["n"]))
+        return self.fn(batch)
