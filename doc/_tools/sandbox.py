@@ -8,7 +8,7 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-STARTS_A_CLUSTER = re.compile(r'Cluster\(|ray\.init\(address="local"')
+STARTS_A_CLUSTER = re.compile(r'Cluster\(|ray start|ray\.init\(address="local"')
 HOLD_A_CLUSTER = """import sys, ray
 quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
 ray.init("local", num_cpus=2, num_gpus=1, **quiet)  # A logical GPU, with no hardware behind it.

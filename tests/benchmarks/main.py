@@ -6,11 +6,11 @@ import platform
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
+import busy
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -22,15 +22,18 @@ from processes import ROOT, kill_tree, ray_environment, wait_until
 RESULTS = ROOT / "doc/reference/benchmark.json"
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 ONLY = os.environ.get("ONLY", "")
-CONTENDERS = {
-    "plain Ray Data": {"engine": "plain"},
-    "built-in, ID column": {"engine": "built-in", "ids": True},
-    "built-in, generated IDs": {"engine": "built-in"},
-    "Daft": {"engine": "daft"},
-    "rowmark, positions": {"engine": "rowmark"},
-    "rowmark, ID column": {"engine": "rowmark", "ids": True},
+ONLY_SETTING = [{}]
+TASK_SIZES = [{}, {"task_bytes": 32 << 20}]
+CONTENDERS = {  # Each with the settings that the sweep tries.
+    "pyarrow loop": ({"engine": "loop"}, ONLY_SETTING),
+    "plain Ray Data": ({"engine": "plain"}, TASK_SIZES),
+    "Ray Data checkpoint": ({"engine": "built-in"}, TASK_SIZES),
+    "Daft": ({"engine": "daft"}, [{"filter_workers": 2}, {"filter_workers": 1}]),
+    "rowmark": ({"engine": "rowmark"}, ONLY_SETTING),
+    "rowmark, ID column": ({"engine": "rowmark", "ids": True}, ONLY_SETTING),
+    "rowmark, Dataset": ({"engine": "rowmark", "ids": True, "dataset": True}, ONLY_SETTING),
 }
-WITH_IDS = ["built-in, ID column", "Daft", "rowmark, ID column"]
+WITH_IDS = ["Ray Data checkpoint", "Daft", "rowmark, ID column"]
 
 
 def write_input(name, rows, count, strings=False):
@@ -48,12 +51,12 @@ def write_input(name, rows, count, strings=False):
     return paths
 
 
-def interleave(trials):
+def interleave(trials, rounds=ROUNDS):
     """Run each trial once in every round, and keep medians. A capped trial doesn't run again."""
     runs = {
         name: [] for name in trials if not ONLY or any(word in name for word in ONLY.split("|"))
     }
-    for index in range(ROUNDS):
+    for index in range(rounds):
         for name, done in runs.items():
             if not any(run.get("capped") for run in done):
                 done.append(trials[name](index))
@@ -69,72 +72,80 @@ def interleave(trials):
     return summary
 
 
-def timed(job, files, rows, finished=(), **options):
-    """Make a trial. With ``finished``, it resumes from a run that got through those files."""
+def timed(job, settings, files, rows, finished=(), **options):
+    """Make a trial. Its first round tries each setting, and later rounds use the fastest.
+
+    With ``finished``, it resumes from a run that got through those files.
+    """
     folder = Path(tempfile.mkdtemp(dir=".")).resolve()
-    saved = folder.with_suffix(".saved")
+    saved, settings = folder.with_suffix(".saved"), list(settings)
+
+    def once(setting):
+        trial.restore(saved, folder)
+        result = trial.run(job | setting | {"files": files}, folder, rows, **options)
+        trial.restore(None, folder)
+        return result
 
     def run(index):
         if finished and not saved.exists():
             trial.run(job | {"files": finished}, folder, rows)
             folder.rename(saved)
-        trial.restore(saved, folder)
-        result = trial.run(job | {"files": files}, folder, rows, **options)
-        trial.restore(None, folder)
+        results = [(once(setting), setting) for setting in settings]
+        result, settings[:] = min(((r, [s]) for r, s in results), key=lambda p: p[0]["seconds"])
         return result
 
     return run
 
 
+def compare(names, extra, *arguments, **options):
+    jobs = {name: CONTENDERS[name] for name in names}
+    return interleave(
+        {n: timed(job | extra, tries, *arguments, **options) for n, (job, tries) in jobs.items()}
+    )
+
+
 def first_run():
-    files = write_input("integers", 20_000_000, 20)
-    jobs = dict(CONTENDERS)
-    jobs["rowmark, Dataset source"] = {"engine": "rowmark", "ids": True, "dataset": True}
-    trials = {name: timed(job, files, range(20_000_000)) for name, job in jobs.items()}
-    return interleave(trials)
+    files = write_input("integers", 60_000_000, 60)
+    return compare(CONTENDERS, {"warm_up": files[:2]}, files, range(60_000_000))
+
+
+def json_lines():
+    files = [os.path.abspath(f"{index}.jsonl") for index in range(8)]
+    for index, path in enumerate(files):
+        numbers = range(index * 1_000_000, (index + 1) * 1_000_000)
+        lines = (
+            f'{{"n": {n}, "text": "review {n}, which is fine", "stars": 4}}\n' for n in numbers
+        )
+        Path(path).write_text("".join(lines))
+    return compare(["pyarrow loop", "rowmark"], {}, files, range(8_000_000))
 
 
 def model():
     sys.path.insert(0, str(ROOT / "doc/examples"))
     import paragraphs
 
-    texts = [text for _, text in paragraphs.paragraphs()][:1024]
-    pq.write_table(
-        pa.table({"n": range(1024), "text": texts}), path := os.path.abspath("text.parquet")
-    )
+    texts = [text for _, text in paragraphs.paragraphs()][:2048]
+    path = os.path.abspath("text.parquet")
+    pq.write_table(pa.table({"n": range(2048), "text": texts}), path)
     job = {"fn": "model", "cpus": 3, "batch_size": 16}  # Plain Ray Data reads on the third CPU.
-    jobs = {
-        f"plain, {size}-row blocks": {"engine": "plain", "block_rows": size} for size in (128, 512)
+    engines = {
+        "bare processes": ("bare", ONLY_SETTING),
+        "plain Ray Data": ("plain", [{"block_rows": 128}, {"block_rows": 512}]),
+        "rowmark": ("rowmark", ONLY_SETTING),
     }
-    jobs["rowmark, positions"] = {"engine": "rowmark"}
     return interleave(
-        {name: timed(job | extra, [path], range(1024)) for name, extra in jobs.items()}
+        {n: timed(job | {"engine": e}, s, [path], range(2048)) for n, (e, s) in engines.items()}
     )
-
-
-def resume(files, rows, names, extra, **options):
-    tail = range(rows - rows // 10, rows)
-    trials = {
-        "floor: plain, last 10%": timed({"engine": "plain"} | extra, files[18:], tail, **options)
-    }
-    for name in names:
-        trials[name] = timed(CONTENDERS[name] | extra, files, range(rows), files[:18], **options)
-    return trials, tail
 
 
 def resume_integers():
-    files = write_input("integers", 20_000_000, 20)
-    trials, tail = resume(files, 20_000_000, list(CONTENDERS)[1:], {}, cap_s=40)
-    trials["rowmark, last 10% alone"] = timed({"engine": "rowmark"}, files[18:], tail)
-    return interleave(trials)
+    files = write_input("integers", 60_000_000, 60)[:20]
+    return compare([*WITH_IDS, "rowmark"], {}, files, range(20_000_000), files[:18], cap_s=30)
 
 
 def resume_strings():
-    files, extra = write_input("strings", 5_000_000, 20, strings=True), {"cpus": 4}
-    trials, tail = resume(files, 5_000_000, WITH_IDS, extra, watch_memory=True)
-    job = CONTENDERS["rowmark, ID column"] | extra
-    trials["rowmark, last 10% alone"] = timed(job, files[18:], tail, watch_memory=True)
-    return interleave(trials)
+    files, rows = write_input("strings", 20_000_000, 20, strings=True), range(20_000_000)
+    return compare(WITH_IDS, {"cpus": 4}, files, rows, files[:18], cap_s=40)
 
 
 def after_a_kill():
@@ -142,7 +153,7 @@ def after_a_kill():
 
     def killed(job):
         job = job | {"files": files, "fn": "slow", "batch_size": 50, "interval": 1}
-        job["task_per_file"] = True  # Or the built-in would commit only at the very end.
+        job["task_bytes"] = 1  # Or the built-in would commit only at the very end.
 
         def run(index):
             folder = Path(tempfile.mkdtemp(dir=".")).resolve()
@@ -155,34 +166,24 @@ def after_a_kill():
 
         return run
 
-    return interleave({name: killed(CONTENDERS[name]) for name in WITH_IDS})
+    return interleave({name: killed(CONTENDERS[name][0]) for name in WITH_IDS})
 
 
-def many_files():
-    trials = {}
-    for count in (300, 3000):
-        folder = os.path.dirname(write_input(f"files-{count}", count * 1000, count)[0])
-        trials[f"rowmark, {count:,} files"] = timed(
-            {"engine": "rowmark"}, folder, range(count * 1000)
-        )
-    return interleave(trials)
+def scheduling():
+    """The model sleeps, so one round is enough."""
+    return interleave(busy.scheduling_trials(), rounds=1)
 
 
-def finished_job():
-    files, folder = write_input("integers", 20_000_000, 20), Path("finished").resolve()
-    trial.run({"engine": "rowmark", "files": files}, folder, range(20_000_000))
-    script = f"""import sys, rowmark
-def fn(batch): raise AssertionError
-config = rowmark.CheckpointConfig(checkpoint_path="finished/checkpoint")
-report = rowmark.run({files}, fn, "finished/out", config=config)
-sys.exit("ray" in sys.modules or report.rows_skipped != 20_000_000)"""
+def overlap():
+    return interleave(busy.overlap_trials(), rounds=1)
 
-    def run(index):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-        return {"seconds": time.perf_counter() - start}
 
-    return interleave({"rowmark, positions": run})
+def status():
+    return interleave(scale.status_trials())
+
+
+def driver_load():
+    return interleave(scale.driver_trials(), rounds=1)
 
 
 def loading():
@@ -211,19 +212,22 @@ def machine():
 
 CASES = [
     first_run,
+    json_lines,
     model,
     resume_integers,
     resume_strings,
     after_a_kill,
-    many_files,
-    finished_job,
+    scheduling,
+    overlap,
+    status,
+    driver_load,
     loading,
     committing,
 ]
 
 if __name__ == "__main__":
     cases = {case.__name__: case for case in CASES}
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results = json.loads(RESULTS.read_text()) if sys.argv[1:] else {}
     with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as scratch:
         os.environ.update(ray_environment(scratch))
         os.chdir(scratch)

@@ -1,36 +1,41 @@
 """Sizes past one machine: the real log, row sets and committer, with synthetic receipts."""
 
-import asyncio
 import json
 import os
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import inline
+import jobs
 import numpy as np
-from processes import free_port
-from rowmark._committer import Committer, Receipt
-from rowmark._damage import Findings, examine_rows
-from rowmark._ledger import Part
-from rowmark._rowsets import DIGEST, Ranges, row_set, union
+import pyarrow as pa
+import pytest
+from proxy import proxy
 from s3_server import BUCKET, S3Server
 
-from rowmark._checkpoint import STAGED, Checkpoint, unique_name
-from rowmark._driver import PUBLISHERS
+import rowmark
+from rowmark._checkpoint.checkpoint import Checkpoint
+from rowmark._checkpoint.commit import Committer
+from rowmark._checkpoint.damage import finished_rows
+from rowmark._checkpoint.entries import Commit, Part, Start
+from rowmark._checkpoint.names import STAGED, unique_name
+from rowmark._checkpoint.stage import Receipt, StagedFile
+from rowmark._engines.ray.engine import PUBLISHERS
+from rowmark._rows.sets import DIGEST, Ranges, row_set
 from rowmark._storage import open_store
 
-PART_ROWS, GROUP = 10_000, 4
+PART_ROWS, GROUP = 10_000, 10
 
 
 def begin(output, options=None):
     checkpoint = Checkpoint.claim(output, None, options)
-    checkpoint.append("start", job={}, output=checkpoint.output.url)
+    checkpoint.append(Start({}, checkpoint.output.url))
     return checkpoint
 
 
@@ -41,28 +46,29 @@ def part_rows(index, strings, random):
     return Ranges([first], [first + PART_ROWS - 1])
 
 
+@mock.patch("os.fsync", lambda descriptor: None)  # Only the reading counts.
 def write_log(output, parts, strings):
+    if os.path.exists(output):
+        return
     checkpoint, random = begin(output), np.random.default_rng(0)
     for group in random.permutation(parts).reshape(-1, GROUP).tolist():
         saved = checkpoint.save_rows([part_rows(index, strings, random) for index in group])
         entry = [
             Part(unique_name("part", 0), 1, "0" * 32, "0" * 32, PART_ROWS, 0, r) for r in saved
         ]
-        checkpoint.append("commit", id_kind="string" if strings else "position", parts=entry)
+        checkpoint.append(Commit("string" if strings else "position", entry))
 
 
 def load(output):
     start = time.perf_counter()
-    rows = union(examine_rows(Checkpoint.of(output, None), Findings()))
+    rows = finished_rows(Checkpoint.of(output, None, "state"))
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return {"seconds": time.perf_counter() - start, "peak_mib": peak >> 10, "rows": len(rows)}
 
 
 def loading_trials():
     def run(name, parts, strings, index):
-        if not os.path.exists(name):
-            with mock.patch("os.fsync"):  # Only the loading counts.
-                write_log(name, parts, strings)
+        write_log(name, parts, strings)
         result = json.loads(subprocess.check_output([sys.executable, __file__, name]))
         assert result["rows"] == parts * PART_ROWS
         return result
@@ -76,47 +82,76 @@ def loading_trials():
     return {name: partial(run, name, *size) for name, size in sizes.items()}
 
 
-def delaying_proxy(target, delay):
-    """Hold each request back before it reaches the server. Returns the proxy's port."""
+def status_trials():
+    def run(parts, index):
+        write_log(f"status-{parts}", parts, False)
+        start = time.perf_counter()
+        for _ in range(10):
+            assert rowmark.status(f"status-{parts}").rows_finished == parts * PART_ROWS
+        return {"seconds": (time.perf_counter() - start) / 10}
 
-    async def connect(from_client, to_client):
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", target)
-        answered = True
+    return {f"{parts:,} parts": partial(run, parts) for parts in (10_000, 1_000_000)}
 
-        async def pump(reader, writer, is_request):
-            nonlocal answered
-            with suppress(ConnectionError):
-                while data := await reader.read(1 << 16):
-                    if is_request and answered:
-                        await asyncio.sleep(delay)
-                    answered = not is_request
-                    writer.write(data)
-            writer.close()
 
-        await asyncio.gather(
-            pump(from_client, to_server, True), pump(from_server, to_client, False)
-        )
+class Crowd(inline.Engine):
+    """Each worker takes half a second for a batch. This times all that isn't the driver."""
 
-    loop, port = asyncio.new_event_loop(), free_port()
-    loop.run_until_complete(asyncio.start_server(connect, "127.0.0.1", port))
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return port
+    in_workers = 0
+    ticks = 0
+
+    def timed(self, call, *arguments):
+        start = time.perf_counter()
+        result = call(*arguments)
+        self.in_workers += time.perf_counter() - start
+        return result
+
+    def start(self, *arguments):
+        self.timed(super().start, *arguments)
+
+    def send(self, *arguments):
+        self.timed(super().send, *arguments)
+
+    def events(self, timeout):
+        return self.timed(self.tick)
+
+    def tick(self):
+        self.clock, self.ticks = self.clock + 0.1, self.ticks + 1
+        for number in list(self.residents):
+            if (number + self.ticks) % 5 == 0:
+                self.step(number)
+        return [event for number in list(self.residents) if (event := self.answer(number))]
+
+
+def driver_trials():
+    def run(workers, index):
+        source = jobs.write_input(f"crowd-{workers}", workers * 64 * 80, files=workers)
+        with pytest.MonkeyPatch.context() as patch:
+            engine, start = inline.install(patch, Crowd(workers)), time.perf_counter()
+            rowmark.run(source, jobs.copy, f"{source}-out", batch_size=64, columns=["n"])
+        seconds = time.perf_counter() - start - engine.in_workers
+        return {"seconds": seconds, "percent_of_a_core": 100 * seconds / engine.clock}
+
+    return {f"{workers:,} workers": partial(run, workers) for workers in (100, 1000)}
 
 
 @contextmanager
 def committing_trials():
     server = S3Server(os.path.abspath("s3"))
     os.environ.update(server.environment)
-    slow = {"endpoint": f"http://127.0.0.1:{delaying_proxy(server.port, 0.05)}"}
 
     def run(count, group, index):
         output, receipts = f"s3://{BUCKET}/{group}-{index}", []
         for number in range(count):
-            receipts.append(Receipt(unique_name("part", 0), part_rows(number, False, None), 1, 1))
+            file = StagedFile(unique_name("part", 0), pa.schema([("n", "int64")]), 1, 1, "", "")
+            receipts.append(Receipt(part_rows(number, False, None), file))
         direct = open_store(output)
-        list(direct.each(lambda receipt: direct.write(STAGED.format(receipt.name), b"."), receipts))
+        list(
+            direct.each(
+                lambda receipt: direct.write(STAGED.format(receipt.file.name), b"."), receipts
+            )
+        )
         with ThreadPoolExecutor(PUBLISHERS) as publisher:
-            committer = Committer(begin(output, slow), publisher)
+            committer = Committer(begin(output, {"endpoint": slow}), publisher)
             start = time.perf_counter()
             for first in range(0, count, group):
                 committer.commit(receipts[first : first + group])
@@ -126,10 +161,8 @@ def committing_trials():
         return {"seconds": seconds, "receipts_per_s": count / seconds}
 
     try:
-        yield {
-            "1 receipt at a time": partial(run, 40, 1),
-            "50 receipts waiting": partial(run, 1000, 50),
-        }
+        with proxy(server.port, lambda request: time.sleep(0.05)) as slow:
+            yield {"1 at a time": partial(run, 40, 1), "50 waiting": partial(run, 1000, 50)}
     finally:
         server.stop()
 

@@ -6,11 +6,9 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from processes import ROOT, kill_tree, wait_until
@@ -25,7 +23,7 @@ def start(job, folder):
         "fn": "trivial",
         "ids": False,
         "cpus": 2,
-        "batch_size": None,
+        "batch_size": 1 << 17,
         "folder": str(folder),
     } | job
     with open(folder / "log", "w") as log:
@@ -39,39 +37,24 @@ def start(job, folder):
     return process
 
 
-def memory(pid):
-    """Return the MiB that the whole cluster uses, and the private MiB of its largest worker."""
-    total = worker = 0
-    with suppress(psutil.Error):
-        for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
-            with suppress(psutil.Error):
-                info = process.memory_full_info()
-                total += info.pss
-                worker = max(worker, info.uss if process.name().startswith("ray::") else 0)
-    return total >> 20, worker >> 20
-
-
-def run(job, folder, rows, watch_memory=False, cap_s=120):
+def run(job, folder, rows, cap_s=120):
     """Run to the end or to the cap. ``rows`` is the range of ``n`` that the output must hold."""
     os.sync()  # So that nobody pays for the last contender's writes.
-    process, result, peaks = start(job, folder), {}, [(0, 0)]
+    process = start(job, folder)
     deadline, done = time.monotonic() + cap_s, folder / "seconds"
     while not done.exists() and process.poll() is None and time.monotonic() < deadline:
-        if watch_memory:
-            peaks.append(memory(process.pid))
-        time.sleep(0.5 if watch_memory else 0.1)
-    if watch_memory:
-        result["peak_mib"], result["worker_mib"] = map(max, zip(*peaks, strict=True))
+        time.sleep(0.1)
     if not done.exists() and process.poll() is not None:
         raise RuntimeError(f"{job['engine']} failed:\n{(folder / 'log').read_text()[-3000:]}")
     seconds = done.exists() and wait_until(done.read_text, "the time")
     kill_tree(process.pid)
     process.wait()
     if not seconds:
-        return result | {"seconds": cap_s, "capped": True}
+        return {"seconds": cap_s, "capped": True}
     size = sum(path.stat().st_size for path in folder.glob("checkpoint/**/*") if path.is_file())
+    result = json.loads(seconds)
     return result | {
-        "seconds": float(seconds),
+        "million_rows_per_s": len(rows) / (result["seconds"] - result["start_s"]) / 1e6,
         "bytes_per_row": size / len(rows),
         **audit(folder, rows),
     }

@@ -29,7 +29,7 @@ class Status:
         rows_per_second: The rate of the latest run, from its start to its last commit.
         runs: The number of runs that started work.
         last_commit: The time of the last commit, by the clock of the driver that made it.
-        seconds_left: The remaining rows at that rate, or ``None`` if either is unknown.
+        seconds_left: The remaining rows at that rate, or ``None`` without both.
     """
 
     state: Literal["finished", "stopped", "unfinished"]

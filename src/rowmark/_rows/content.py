@@ -29,6 +29,8 @@ def row_hashes(data: Data, positions: Keys) -> Keys:
 
 
 def sums_by_file(hashes: Keys, positions: Keys) -> dict[int, int]:
+    if (first := int(positions.min()) >> POSITION_BITS) == int(positions.max()) >> POSITION_BITS:
+        return {first: int(hashes.sum())}
     numbers = positions >> np.uint64(POSITION_BITS)
     starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
     sums: dict[int, int] = {}

@@ -52,7 +52,7 @@ def table_from_rows(
 
 
 def to_array(values: Sequence[object], like: pa.DataType | None = None) -> pa.Array:
-    """Convert one column. It takes the type ``like`` where that changes no value."""
+    """Convert one column. It takes the given type where that changes no value."""
     try:
         return _convert(list(values), like or pa.null(), 0)
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError) as error:

@@ -4,10 +4,12 @@ import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 import xxhash
+from numpy.typing import NDArray
 
 from rowmark._checkpoint.entries import Segment
 from rowmark._errors import InputError
@@ -58,7 +60,7 @@ def _blocks(file: InputFile, offset: int, line: int) -> Iterator[Lines]:
         reader = io.BufferedReader(stream, 1 << 16)
         while text := reader.read(READ_BYTES):
             text += b"" if text.endswith(b"\n") else reader.readline(MAX_LINE_BYTES)
-            newlines = text.count(b"\n")
+            newlines = len(_line_ends(text))
             if len(text) - text.rfind(b"\n", 0, -1) - 1 > MAX_LINE_BYTES:
                 last = line + text.count(b"\n", 0, -1)
                 raise InputError(
@@ -68,6 +70,10 @@ def _blocks(file: InputFile, offset: int, line: int) -> Iterator[Lines]:
             yield Lines(text, offset, line, newlines)
             offset += len(text)
             line += newlines
+
+
+def _line_ends(text: bytes) -> NDArray[np.intp]:
+    return np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
 
 
 def _parse(lines: Lines, file: InputFile, reading: Reading, known: pa.Schema) -> Data:
@@ -97,7 +103,8 @@ def _with_arrow(lines: Lines, reading: Reading, known: pa.Schema) -> pa.Table | 
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    objects = lines.text.count(b"}\n") or lines.text.count(b"}\r\n")
+    codes, lasts = np.frombuffer(lines.text, np.uint8), _line_ends(lines.text) - 1
+    objects = np.count_nonzero(codes[lasts - (codes[lasts] == ord("\r"))] == ord("}"))
     one_on_each_line = objects == lines.newlines == len(table) - (not lines.text.endswith(b"\n"))
     has_ids = all(name in known.names and not table[name].null_count for name in reading.id_columns)
     return table if one_on_each_line and has_ids and all(map(_is_exact, table.columns)) else None

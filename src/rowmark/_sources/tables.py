@@ -23,7 +23,7 @@ from rowmark._sources.input_file import InputFile, Layout, Reading
 from rowmark._sources.pairing import Evidence, Pairing, pair_files
 from rowmark._storage import Store, in_threads
 
-DRIVER_SURVEY_BYTES = 256 << 20
+DRIVER_SURVEY_BYTES = 1 << 30
 OnCluster = Callable[[Callable[[InputFile], Survey], list[InputFile]], Iterable[Survey]]
 
 

@@ -7,12 +7,13 @@ from rowmark._checkpoint.entries import Failure
 from rowmark._checkpoint.stage import Receipt, stage
 from rowmark._errors import SchemaError
 from rowmark._messages import Staged
-from rowmark._rows.content import sums_by_file
+from rowmark._rows.content import MODULUS, sums_by_file
 from rowmark._rows.keyed import KeyedRows
-from rowmark._rows.sets import EMPTY, Keys, ranges_of, row_set, union
+from rowmark._rows.sets import Keys, Ranges, RowSet, ranges_of, row_set, union
 from rowmark._rows.types import Misfit, conform, output_schema
 from rowmark._storage import Store
 
+SUM_UP_ROWS = 1 << 16
 TABLE_BYTES = 1000  # What Arrow spends on each column of a table, however short.
 
 
@@ -25,9 +26,11 @@ class PendingPart:
         self._failed_positions: list[int] = []
         self._results: list[pa.Table] = []
         self._fitting: pa.Schema | None = None  # The latest result's, which is often the next's.
-        self._keys: list[Keys] = []
-        self._positions: list[Keys] = []
-        self._hashes: list[Keys] = []
+        self._recent: list[tuple[Keys, Keys, Keys | None]] = []  # Keys, positions and hashes.
+        self._recent_rows = 0
+        self._keys: list[RowSet] = []
+        self._positions: list[Ranges] = []
+        self._content: dict[int, int] = {}
 
     def add(self, rows: KeyedRows, results: list[pa.Table], now: float) -> None:
         results = [table for table in results if len(table)]
@@ -37,13 +40,27 @@ class PendingPart:
                 self._fitting = table.schema
         self.since = now if self.since is None else self.since
         self._results += results
-        self._keys.append(rows.keys)
-        self._positions.append(rows.positions)
-        if rows.hashes is not None:
-            self._hashes.append(rows.hashes)
+        self._recent.append((rows.keys, rows.positions, rows.hashes))
+        self._recent_rows += len(rows)
+        if self._recent_rows >= SUM_UP_ROWS:
+            self._sum_up()
         self.rows += len(rows)
         self.size += sum(t.get_total_buffer_size() + TABLE_BYTES * t.num_columns for t in results)
         self.size += 16 * len(rows)
+
+    def _sum_up(self) -> None:
+        """Reduce the recent rows to sets and sums, while they are still in the CPU's cache."""
+        if not self._recent:
+            return
+        keys, positions, hashes = zip(*self._recent, strict=True)
+        self._recent, self._recent_rows = [], 0
+        self._positions.append(ranges_of(joined := np.concatenate(positions)))
+        if hashes[0] is None:
+            self._keys.append(row_set(np.concatenate(keys)))
+            return
+        self._keys.append(self._positions[-1])  # Without IDs, a row's key is its position.
+        for number, value in sums_by_file(np.concatenate(hashes), joined).items():
+            self._content[number] = (self._content.get(number, 0) + value) % MODULUS
 
     def fail(self, position: int, failure: Failure, now: float) -> None:
         self.since = now if self.since is None else self.since
@@ -63,14 +80,8 @@ class PendingPart:
 
     def stage(self, output: Store, epoch: int) -> Staged:
         failed = ranges_of(np.array(self._failed_positions, np.uint64))
-        if not self._keys:
-            return Staged(Receipt(EMPTY, failures=self.failures), failed)
-        table, positions = self.table(), np.concatenate(self._positions)
+        self._sum_up()
+        table = self.table()
         file = None if table is None else stage(table, output, epoch)
-        done = ranges_of(positions)
-        if self._hashes:  # Rows without IDs, whose keys are their positions.
-            content = sums_by_file(np.concatenate(self._hashes), positions)
-            receipt = Receipt(done, file, content, self.failures)
-        else:
-            receipt = Receipt(row_set(np.concatenate(self._keys)), file, {}, self.failures)
-        return Staged(receipt, union([done, failed]))
+        receipt = Receipt(union(self._keys), file, self._content, self.failures)
+        return Staged(receipt, union([*self._positions, failed]))

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rowmark._worker.calls import PREPROCESS_THREADS
+from rowmark._worker.calls import PREPROCESS_THREADS, Call
 from rowmark._worker.worker import Worker
 
 T = TypeVar("T")
@@ -46,17 +46,15 @@ def _call_in_threads(worker: Worker) -> None:
 
 async def _call_in_one_loop(worker: Worker) -> None:
     worker.load()
-    running, look_again = set[asyncio.Task[None]](), asyncio.Event()
+    running = set[asyncio.Task[None]]()
 
-    def on_end(task: asyncio.Task[None]) -> None:
-        running.remove(task)
-        look_again.set()
+    async def keep_calling(call: Call | None) -> None:
+        while call:  # Each call's successor begins at once, so that calls don't move in waves.
+            await worker.call_async(call)
+            call = worker.next_to_call()
 
     while True:
         while len(running) < worker.spec.model.max_concurrency and (call := worker.next_to_call()):
-            running.add(task := asyncio.create_task(worker.call_async(call)))
-            task.add_done_callback(on_end)
-        tick = asyncio.get_running_loop().call_later(TICK_S / 10, look_again.set)
-        await look_again.wait()
-        look_again.clear()
-        tick.cancel()
+            running.add(task := asyncio.create_task(keep_calling(call)))
+            task.add_done_callback(running.remove)
+        await asyncio.sleep(TICK_S / 10)
