@@ -61,8 +61,8 @@ paste-test: setup .venv/torch.ok html ## Press every copy button, and run the do
 package-test: .venv/programs.ok ## Follow the install, cluster and hosting steps in clean clones
 	ISOLATE="$(ISOLATE)" $(BIN)/pytest tests/site/test_package.py $(ARGS)
 
-cloud-test: .venv/emulators.ok .venv/programs.ok ## Test gs:// and az:// against emulators. Needs npm
-	$(RUN) $(BIN)/pytest tests/unit -k "[gs or [az or gs] or az]" --emulators
+cloud-test: .venv/azurite.ok .venv/programs.ok ## Test az:// against Azurite. Needs npm
+	$(RUN) $(BIN)/pytest tests/unit -k "[az or az]" --azure
 
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
 	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
@@ -112,10 +112,8 @@ serve: html ## Serve the site on PORT, 8000 by default
 	$(UV) --python .venv/ray-$* -e . --group examples $(if $(filter newest,$*),,ray==$*)
 	@touch $@
 
-.venv/emulators.ok: .venv/python.ok
+.venv/azurite.ok: .venv/python.ok
 	npm install --silent --prefix .venv/azurite azurite@3.37.0
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/gcs
-	$(UV) --python .venv/gcs gcp-storage-emulator==2026.7.19
 	@touch $@
 
 # dstack and Daft pin versions of their own, so each gets an environment of its own.

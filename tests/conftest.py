@@ -3,7 +3,7 @@ import os
 import tempfile
 import uuid
 
-import emulators
+import azurite
 import inline
 import pytest
 from hypothesis import settings
@@ -42,25 +42,18 @@ def s3(tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--emulators", action="store_true", help="use gs:// and az:// as places")
+    parser.addoption("--azure", action="store_true", help="use az:// as the place")
 
 
 def pytest_generate_tests(metafunc):
     if "place" in metafunc.fixturenames:
-        kinds = ["gs", "az"] if metafunc.config.option.emulators else ["disk", "s3"]
+        kinds = ["az"] if metafunc.config.option.azure else ["disk", "s3"]
         metafunc.parametrize("place", kinds, indirect=True)
 
 
 @pytest.fixture(scope="session")
 def az():
-    with emulators.azurite() as environment:
-        os.environ.update(environment)
-        yield
-
-
-@pytest.fixture(scope="session")
-def gs():
-    with emulators.gcs() as environment:
+    with azurite.serving() as environment:
         os.environ.update(environment)
         yield
 

@@ -92,6 +92,7 @@ class Update:
     rows_unstarted: int = 0
     rows_wanted: int = 0
     rows_spare: int = 0  # Those that ``give`` could reach.
+    pausing: bool = False  # In case its exceptions come from an outage.
     busy: bool = False
     oldest: InFlight | None = None
     overdue: bool = False  # The oldest call has passed ``call_timeout_s``.

@@ -14,7 +14,7 @@ from rowmark._engines.placement import Placement
 from rowmark._errors import ConfigError
 from rowmark._messages import BatchFormat, ModelSpec
 from rowmark._sources.base import Piece, Source
-from rowmark._sources.find import check_tables, find_files
+from rowmark._sources.find import find_files
 from rowmark._sources.formats import Survey
 from rowmark._sources.input_file import InputFile, Reading
 from rowmark._sources.tables import Tables
@@ -58,8 +58,9 @@ class Request:
 
             return DatasetSource(self._source, job.id_columns)
         if isinstance(self._source, Files):
-            return WholeFiles(find_files(_paths(self._source.paths), options, own), job.columns)
-        files = find_files(_paths(self._source), options, own, check_tables)
+            files = find_files(_paths(self._source.paths), options, own, of_rows=False)
+            return WholeFiles(files, job.columns)
+        files = find_files(_paths(self._source), options, own, of_rows=True)
         is_raw = job.model.batch_format == "row" and not self._pipeline
         return Tables(files, Reading(job.id_columns, job.columns, is_raw), _survey_on_cluster)
 

@@ -48,7 +48,8 @@ def pyarrow_loop(job, out, checkpoint):
     def convert(path):
         table = (pyarrow.json.read_json if path.endswith("l") else pq.read_table)(path)
         results = [pa.table(fn(batch)) for batch in batches_of(table, job["batch_size"])]
-        pq.write_table(pa.concat_tables(results), f"{out}/{Path(path).stem}.parquet")
+        target = f"{out}/{Path(path).stem}.parquet"
+        pq.write_table(pa.concat_tables(results), target, **job.get("write", {}))
 
     os.mkdir(out)
     with ThreadPoolExecutor(2) as threads:
@@ -78,7 +79,9 @@ def ray_data(job, out, checkpoint):
     rows = ray.data.read_parquet(job["files"])
     if job["fn"] == "model":
         rows = rows.repartition(target_num_rows_per_block=job["block_rows"])
-    rows.map_batches(work(job), batch_size=job["batch_size"], **pool(job)).write_parquet(out)
+    rows.map_batches(work(job), batch_size=job["batch_size"], **pool(job)).write_parquet(
+        out, **job.get("write", {})
+    )
 
 
 def daft(job, out, checkpoint):

@@ -19,13 +19,16 @@ import scale
 import trial
 from processes import ROOT, kill_tree, ray_environment, wait_until
 
+from rowmark._checkpoint.stage import DICTIONARY_BYTES
+
 RESULTS = ROOT / "doc/reference/benchmark.json"
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 ONLY = os.environ.get("ONLY", "")
 ONLY_SETTING = [{}]
-TASK_SIZES = [{}, {"task_bytes": 32 << 20}]
+WRITE = {"write": {"dictionary_pagesize_limit": DICTIONARY_BYTES}}  # As rowmark writes.
+TASK_SIZES = [WRITE, WRITE | {"task_bytes": 32 << 20}]
 CONTENDERS = {  # Each with the settings that the sweep tries.
-    "pyarrow loop": ({"engine": "loop"}, ONLY_SETTING),
+    "pyarrow loop": ({"engine": "loop"}, [{}, WRITE]),
     "plain Ray Data": ({"engine": "plain"}, TASK_SIZES),
     "Ray Data checkpoint": ({"engine": "built-in"}, TASK_SIZES),
     "Daft": ({"engine": "daft"}, [{"filter_workers": 2}, {"filter_workers": 1}]),

@@ -172,3 +172,17 @@ def test_workers_share_one_segment_and_read_it_once(name, tmp_path):
     rowmark.run(name, Model, "out", batch_size=4)
     assert len(set(pq.read_table("out")["pid"].to_pylist())) == 3
     assert visible("out") == expected(jobs.copy, 600)
+
+
+def test_async_calls_that_never_wait_starve_no_other(tmp_path):
+    ended = []
+
+    async def ask(row):
+        if row["n"] == 0:
+            await asyncio.sleep(0)
+        ended.append(row["n"])
+        return {"n": row["n"], "place": len(ended)}
+
+    options = {"batch_format": "row", "max_concurrency": 2, "compute": ONE}
+    rowmark.run(write_input(rows=1000, files=1), ask, "out", **options)
+    assert pq.read_table("out", filters=[("n", "=", 0)])["place"][0].as_py() < 4

@@ -171,3 +171,40 @@ def test_a_worker_commits_by_the_clock(no_ray):
 
     rowmark.run(write_input(), slow, "out", batch_size=1, config=config(commit_interval_s=9))
     assert len(list(Path("out").glob("*.parquet"))) == 10
+
+
+def test_workers_that_die_of_a_leak_blame_no_row(engine):
+    class Leaky:
+        calls = 0
+
+        def __call__(self, batch):
+            self.calls += 1
+            if self.calls == 20:
+                raise Killed
+            return jobs.copy(batch)
+
+    run(Leaky, rows=2000, max_failed_rows=5)
+    only_these_failed([], 2000)
+
+
+def test_a_panic_is_an_exception_like_any_other(engine):
+    run(faulty([77], BaseException), max_failed_rows=1)
+    only_these_failed([77])
+
+
+def test_a_pause_is_no_stall(engine):
+    run(faulty([599], ValueError), max_failed_rows=1, stall_timeout_s=2)
+    only_these_failed([599])
+
+
+def test_a_conversion_that_breaks_off_lets_no_new_part_show(no_ray, monkeypatch):
+    def fail(*arguments):
+        raise rowmark.StorageError("injected")
+
+    no_ray.room = 3
+    with monkeypatch.context() as patch, pytest.raises(rowmark.StorageError):
+        patch.setattr("rowmark._checkpoint.convert.withdraw", fail)
+        run(jobs.widening, batch_size=4, commit_interval_s=0)
+    assert visible("out")  # This checks that the files share a schema.
+    run(jobs.widening, batch_size=4)
+    assert visible("out") == jobs.expected(jobs.mixed, 600)

@@ -5,11 +5,11 @@ from rowmark._engines.inline import InlineEngine
 from rowmark._request import Request
 
 
-class Killed(BaseException):
+class Killed(KeyboardInterrupt):
     """Raise this in fn to end its worker, as SIGKILL would."""
 
 
-class Frozen(BaseException):
+class Frozen(KeyboardInterrupt):
     """Raise this in fn to silence its worker, as native code that holds the GIL would."""
 
 

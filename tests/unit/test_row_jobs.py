@@ -155,3 +155,11 @@ def test_preview_writes_nothing_and_lets_exceptions_through():
     with pytest.raises(AssertionError, match="the model loaded"):
         rowmark.preview("in", jobs.Unloadable)
     assert os.listdir() == ["in"]
+
+
+def test_a_cameras_file_with_an_underscore_is_a_row():
+    for name in ["_DSC1.JPG", "_trip/a.jpg", "_SUCCESS", ".DS_Store", "__MACOSX/_trip/a.jpg"]:
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("photos", name).touch()
+    found = rowmark.preview(rowmark.files("photos"), None)
+    assert found["path"].to_pylist() == ["_DSC1.JPG", "_trip/a.jpg"]

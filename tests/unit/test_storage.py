@@ -33,7 +33,8 @@ def test_the_storage_contract(place):
         assert file.read_at(3, 1) == b"ell"
 
     assert store.move(odd, "_y/moved")
-    assert (store.read(odd), store.info("_y/moved").etag) == (None, etag)
+    assert (store.read(odd), store.read("_y/moved")) == (None, b"hello")
+    assert store.info("_y/moved").etag == etag or place.startswith("az:")  # Azure makes a new one.
     assert (list(store.files("_y")), store.files("_"), store.files(hidden=False)) == (
         ["_y/moved"],
         {},

@@ -12,7 +12,7 @@ from rowmark._checkpoint.entries import Commit, Failure, Part, RowsReference, pa
 from rowmark._checkpoint.names import unique_name
 from rowmark._checkpoint.recovery import publish
 from rowmark._checkpoint.stage import Receipt
-from rowmark._errors import SchemaError
+from rowmark._errors import SchemaError, StorageError
 from rowmark._rows.growing import GrowingSet
 from rowmark._rows.keys import key_to_hex, keys_from_hex
 from rowmark._rows.sets import EMPTY, row_set
@@ -30,6 +30,7 @@ class Committer:
         self.id_kind = state.id_kind if state.parts else None
         self.finished = GrowingSet()
         self.failed: dict[str, Failure] = {}
+        self._conversion_broke_off = False
         self._publishing: deque[Future[None]] = deque()
         keys = [key for key in state.failures if not key.startswith("line:")]
         self._failed_before = row_set(keys_from_hex(keys)) if keys else EMPTY
@@ -41,7 +42,8 @@ class Committer:
 
     @property
     def in_doubt(self) -> bool:
-        return self._checkpoint.log.in_doubt
+        """Say whether a step broke off, so that only the next run's recovery may follow it."""
+        return self._checkpoint.log.in_doubt or self._conversion_broke_off
 
     def commit(self, receipts: list[Receipt]) -> None:
         """Commit what has arrived. A receipt whose types don't fit raises, after the others."""
@@ -84,7 +86,11 @@ class Committer:
         if self.schema is not None and self.schema != wider:
             refuse_large_conversion(checkpoint.state, wider, self._declared)
             self.check_publishing(wait=True)
-            convert_output(checkpoint, wider)
+            try:
+                convert_output(checkpoint, wider)
+            except StorageError:
+                self._conversion_broke_off = True
+                raise
         return receipt
 
     def _entry(self, receipts: list[Receipt]) -> Commit:

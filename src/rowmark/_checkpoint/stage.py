@@ -12,6 +12,10 @@ from rowmark._errors import SchemaError
 from rowmark._rows.sets import EMPTY, RowSet
 from rowmark._storage import Store
 
+# Arrow fills a dictionary before it gives up on a column of distinct values. At its default of
+# 1 MiB, that is half of the time to write numbers.
+DICTIONARY_BYTES = 256 << 10
+
 
 @dataclass(frozen=True)
 class StagedFile:
@@ -43,7 +47,7 @@ def stage(table: pa.Table, output: Store, epoch: int) -> StagedFile:
 def _as_parquet(table: pa.Table) -> memoryview:
     sink = pa.BufferOutputStream()
     try:
-        pq.write_table(table, sink)
+        pq.write_table(table, sink, dictionary_pagesize_limit=DICTIONARY_BYTES)
         data = sink.getvalue()
         pq.read_schema(pa.BufferReader(data))  # Never log what no reader can open.
     except (pa.ArrowException, OSError) as error:

@@ -114,7 +114,7 @@ class Pool:
 
     def _on_update(self, member: Member, update: Update) -> None:
         now = self._engine.now()
-        if update.calls_ended > member.update.calls_ended:
+        if update.calls_ended > member.update.calls_ended or update.pausing:
             self._watch.moved(now)
         self._has_success |= update.calls_succeeded > 0
         member.update, member.heard_at, member.asked_at = update, now, None
@@ -212,7 +212,7 @@ class Pool:
         if not self._feeding:
             self._release(idle)
         elif idle and capacity.is_full and now - self._fed_at > self._starved_s:
-            self._fed_at, self._starved_s = now, 2 * self._starved_s
+            self._fed_at, self._starved_s = now, min(2 * self._starved_s, 8 * STARVED_S)
             self._release(idle)  # The feed may be waiting for their CPUs.
 
     def _release(self, members: list[Member]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from rowmark._errors import InputError
@@ -10,6 +10,7 @@ from rowmark._sources.formats import FORMATS
 from rowmark._sources.input_file import InputFile
 from rowmark._storage import Location, Options, Store, open_store, to_url
 
+_BOOKKEEPING = re.compile(r"(^|/)(\.|_rowmark/|__MACOSX/|_[^./]*$)")  # But not _DSC0001.JPG.
 _OWN_PART = re.compile(r"part-\d{6,}-[0-9a-f]{16}\.parquet")
 
 
@@ -17,7 +18,8 @@ def find_files(
     sources: Sequence[Location],
     options: Options,
     own: Sequence[Location],
-    check: Callable[[list[InputFile]], None] = lambda files: None,
+    *,
+    of_rows: bool,
 ) -> list[InputFile]:
     """List the files of each source in a fixed order, without those of ``own`` folders."""
     found: dict[str, InputFile] = {}
@@ -27,7 +29,7 @@ def find_files(
         # A folder that holds the whole source has input in it. Only its parts are the job's own.
         inner = tuple(f"{f}/" for f in own_folders if not f"{_real(url)}/".startswith(f"{f}/"))
         files = []
-        for file in _expand(url, options):
+        for file in _expand(url, options, of_rows):
             parent, _, name = file.url.rpartition("/")
             if parent not in folders:
                 folders[parent] = _real(parent or "/")
@@ -40,11 +42,12 @@ def find_files(
                 f"Found no input files at {os.fspath(source)!r}. Pass a file, a folder or a glob, "
                 "outside the output."
             )
-        check(files)
+        if of_rows:
+            _check_tables(files)
     return sorted(found.values(), key=lambda file: file.url)
 
 
-def check_tables(files: list[InputFile]) -> None:
+def _check_tables(files: list[InputFile]) -> None:
     """Refuse files that may not be rows of the same table."""
     suffixes = {file.suffix for file in files}
     for file in files:
@@ -66,7 +69,7 @@ def _real(url: str) -> str:
     return url if "://" in url else os.path.realpath(url)
 
 
-def _expand(url: str, options: Options) -> list[InputFile]:
+def _expand(url: str, options: Options, of_rows: bool) -> list[InputFile]:
     # Whatever exists is a name, even with brackets in it. The rest is a glob.
     base, pattern = url, list[str]()
     while re.search(r"[*?[]", base) and not open_store(base, options).has_folder():
@@ -77,13 +80,14 @@ def _expand(url: str, options: Options) -> list[InputFile]:
     store = open_store(base or "/", options)
     if not pattern and not store.has_folder():
         return [file] if (file := _single_file(url, options)) else []
-    files = store.files(hidden=False)
+    files = store.files(hidden=not of_rows)
     folders = {name.rpartition("/")[0] for name in files}  # S3 consoles store these as objects.
     chosen = [
         InputFile(store, info, (base.rpartition("/")[2], *name.split("/")[:-1]))
         for name, info in files.items()
         if _matches(name.split("/"), pattern)
         and name not in folders
+        and (of_rows or not _BOOKKEEPING.search(name))
         and not re.search(r"(^|/)(readme|license)(\.md|\.txt)?$", name, re.I)
     ]
     _refuse_delta(store, chosen, options)

@@ -59,6 +59,10 @@ class Doubts:
         self.rows.append(Doubt(batch, calls_before))
         return False
 
+    @property
+    def is_pausing(self) -> bool:
+        return self._pause_ends is not None
+
     def pause_has_ended(self, now: float) -> bool:
         """Begin or continue the next pause. Each one that ends allows one more call."""
         if self._pause_ends is None:

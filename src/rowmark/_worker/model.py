@@ -53,9 +53,9 @@ def _printable(text: str) -> str:
 def _callers_code(row: int | None = None) -> Iterator[None]:
     try:
         yield
-    except SchemaError:
+    except (SchemaError, KeyboardInterrupt, GeneratorExit):
         raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except BaseException as error:  # A panic in a Rust extension is no Exception.
         raise Raised(error, row) from None
 
 

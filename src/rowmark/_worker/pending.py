@@ -21,6 +21,7 @@ class PendingPart:
     def __init__(self, schema: pa.Schema | None, declared: pa.Schema | None) -> None:
         self.schema, self._declared = schema, declared
         self.since: float | None = None
+        self.is_urgent = False
         self.rows = self.size = 0
         self.failures: list[Failure] = []
         self._failed_positions: list[int] = []

@@ -20,13 +20,19 @@ def start_threads(worker: Worker) -> None:
         _start(_repeat, worker, worker.next_to_prepare, worker.prepare)
     # The thread or loop that builds the model also calls it, as some clients and runtimes require.
     if worker.model.is_async:
-        _start(asyncio.run, _call_in_one_loop(worker))
+        _start(lambda worker: asyncio.run(_call_in_one_loop(worker)), worker)
     else:
         _start(_call_in_threads, worker)
 
 
-def _start(target: Callable[..., object], *arguments: object) -> None:
-    threading.Thread(target=target, args=arguments, daemon=True).start()
+def _start(target: Callable[..., object], worker: Worker, *arguments: object) -> None:
+    def run() -> None:
+        try:
+            target(worker, *arguments)
+        except BaseException as error:  # A thread that ends in silence would hang the job.
+            worker.end_with(error)
+
+    threading.Thread(target=run, daemon=True).start()
 
 
 def _repeat(worker: Worker, find: Callable[[], T | None], do: Callable[[T], None]) -> None:
@@ -46,11 +52,14 @@ def _call_in_threads(worker: Worker) -> None:
 
 async def _call_in_one_loop(worker: Worker) -> None:
     worker.load()
+    loop = asyncio.get_running_loop()
     running = set[asyncio.Task[None]]()
 
     async def keep_calling(call: Call | None) -> None:
         while call:  # Each call's successor begins at once, so that calls don't move in waves.
+            loop.call_soon((others_have_run := loop.create_future()).set_result, None)
             await worker.call_async(call)
+            await others_have_run  # A call that never waits, such as a cache hit, lets nothing run.
             call = worker.next_to_call()
 
     while True:

@@ -38,7 +38,7 @@ class Worker:
         self._staged: list[Staged] = []
         self._output_schema: pa.Schema | None = None
         self._loaded = self._must_give = False
-        self._paused_until_orders = 0
+        self._paused_until_orders = self._calls_after_a_death = 0
         self._stop_at: float | None = None
         self._error: Exception | None = None
         self._told: object = None
@@ -127,6 +127,10 @@ class Worker:
         with self.changed:
             self._part.add(call.batch.rows, results, self._clock())
             self._calls.succeed(call)
+            if deaths := call.batch.piece.deaths:
+                # This worker may die too, so save each suspect and the 1st, 2nd, 4th... other.
+                self._calls_after_a_death += 1
+                self._part.is_urgent |= deaths > 1 or self._calls_after_a_death.bit_count() == 1
             self._calls.doubts.limit = self._calls.doubts.limit or 32
             self._rows_done += len(call.batch.rows)
             if self.can_stage() or self.has_news() or self.spec.model.preprocess:
@@ -155,7 +159,8 @@ class Worker:
         if self._stop_at is not None:
             return self._calls_have_ended()
         is_due = self._clock() - self._part.since >= self.spec.commit_interval_s
-        return is_due or self._part.size >= PART_BYTES or self._has_too_many_failures()
+        is_full = self._part.size >= PART_BYTES
+        return is_due or is_full or self._part.is_urgent or self._has_too_many_failures()
 
     def stage(self) -> None:
         with self.changed:
@@ -216,6 +221,7 @@ class Worker:
                 rows_unstarted=len(self._backlog),
                 rows_wanted=self._rows_wanted(),
                 rows_spare=self._backlog.spare(bool(calls.open)),
+                pausing=calls.doubts.is_pausing,
                 busy=self._is_busy(),
                 oldest=oldest,
                 overdue=overdue,
@@ -265,9 +271,14 @@ class Worker:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, RowmarkError | ChunkLost):  # It may not pickle.
-                error = RuntimeError(f"A worker failed:\n\n{traceback.format_exc()}")
-            with self.changed:
-                self._error = self._error or error
-                self._stop()
-                self.changed.notify_all()
+            self.end_with(error)
+
+    def end_with(self, error: BaseException) -> None:
+        if not isinstance(error, RowmarkError | ChunkLost):  # It may not pickle.
+            error = RuntimeError(
+                f"A worker failed:\n\n{''.join(traceback.format_exception(error))}"
+            )
+        with self.changed:
+            self._error = self._error or error
+            self._stop()
+            self.changed.notify_all()

@@ -96,12 +96,14 @@ class RayEngine:
     def check(self, model: ModelSpec) -> None:
         if ray.is_initialized():
             connect()
+        pipeline = self._feed and self._feed.pipeline
+        trial: Any = _Trial(io.BytesIO(), protocol=5, buffer_callback=lambda _: None)  # type: ignore[no-untyped-call]
         try:
-            _Trial(io.BytesIO(), protocol=5, buffer_callback=lambda _: None).dump(model)  # type: ignore[no-untyped-call]
+            trial.dump((model, pipeline))
         except Exception as error:
             raise ConfigError(
-                f"Ray can't send fn or its arguments to a worker: {error}. Pass a class as fn, and "
-                "create clients, locks and open files in its constructor."
+                f"Ray can't send fn, its arguments or the pipeline to a worker: {error}. Pass a "
+                "class, and create clients, locks and open files in its constructor."
             ) from None
 
     def publisher(self) -> Executor:
@@ -160,7 +162,7 @@ class RayEngine:
             ray.exceptions.ActorUnschedulableError,
         ) as error:
             return [Updated(worker, _cannot_start(error))]
-        except (ray.exceptions.ActorDiedError, ray.exceptions.OutOfMemoryError) as error:
+        except ray.exceptions.RayError as error:  # Also if its answer went with its node.
             if getattr(error, "actor_init_failed", False):
                 return [Updated(worker, _cannot_start(error))]
             lost = getattr(error, "preempted", False) or "node has died" in str(error)

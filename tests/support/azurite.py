@@ -1,9 +1,8 @@
-"""Emulators of Azure Blob Storage and Google Cloud Storage, each with one empty bucket."""
+"""Azurite, the emulator of Azure Blob Storage, with one empty container."""
 
 import base64
 import hashlib
 import hmac
-import json
 import socket
 import subprocess
 import urllib.request
@@ -15,8 +14,8 @@ from s3_server import BUCKET
 
 
 @contextmanager
-def _serving(port, command, **options):
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **options)
+def _running(port, command):
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     try:
         wait_until(lambda: not socket.socket().connect_ex(("127.0.0.1", port)), "the emulator")
         yield
@@ -25,12 +24,12 @@ def _serving(port, command, **options):
 
 
 @contextmanager
-def azurite():
+def serving():
     """Give the environment that points at it."""
     port, key = free_port(), base64.b64encode(b"example-key").decode()
     command = [ROOT / ".venv/azurite/node_modules/.bin/azurite-blob", "--blobPort", port]
     command += ["--inMemoryPersistence", "--skipApiVersionCheck", "--disableTelemetry"]
-    with _serving(port, ["env", f"AZURITE_ACCOUNTS=example:{key}", *command]):
+    with _running(port, ["env", f"AZURITE_ACCOUNTS=example:{key}", *command]):
         endpoint = f"http://127.0.0.1:{port}/example"
         headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
         lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
@@ -44,13 +43,3 @@ def azurite():
             "AZURE_STORAGE_ACCOUNT_KEY": key,
             "AZURE_STORAGE_ENDPOINT": endpoint,
         }
-
-
-@contextmanager
-def gcs():
-    port = free_port()
-    command = [ROOT / ".venv/gcs/bin/gcp-storage-emulator", "start", "--host", "127.0.0.1"]
-    with _serving(port, [*command, "--port", port, "--in-memory", "--default-bucket", BUCKET]):
-        account = {"gcs_base_url": f"http://127.0.0.1:{port}", "disable_oauth": True}
-        account |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
-        yield {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account)}
