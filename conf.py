@@ -56,14 +56,14 @@ typehints_defaults = "comma"
 nitpick_ignore_regex = [
     ("py:.*", r"(collections\.abc|datetime|os|pyarrow|ray|typing)\..*"),
     ("py:.*", r"bool|float|int|list|str|None|Ellipsis|KeyboardInterrupt|SystemExit"),
+    ("py:class", r".*\.Files"),  # What files() returns. Callers only pass it on.
 ]
 
 html_theme = "furo"
 html_title = "rowmark"
 html_static_path = ["doc/_static"]
 html_css_files = ["site.css"]
-pygments_dark_style = (
-    "github-dark"  # The theme's own underlines module names, as if they were links.
-)
+# The theme's own style underlines module names, as if they were links.
+pygments_dark_style = "github-dark"
 html_show_copyright = False
 copybutton_selector = "div:not(.fragile, .source, .highlight-none) > div.highlight > pre"

@@ -13,6 +13,7 @@ from rowmark._messages import InFlight
 LATE_S = 1.0  # An update may come this much later than the event in it.
 SLOW_CALL_S = 60.0
 SAY_WAITING_AFTER_S = 3.0
+STARTING_S = 12.0  # A cluster also looks full while our own worker starts on it.
 REPEAT_S = 60.0
 _NO_CALL = InFlight()
 
@@ -64,7 +65,7 @@ class Watch:
     def say_if_waiting(self, members: Sequence[Member], capacity: Capacity, now: float) -> None:
         if not members or any(member.updates for member in members):
             self._say_waiting_at = now + SAY_WAITING_AFTER_S
-        elif now >= self._say_waiting_at and capacity.shortage:
+        elif capacity.shortage and now >= self._say_waiting_at + STARTING_S * bool(capacity.room):
             self._say_waiting_at = now + REPEAT_S
             say(f"waiting for a node with {capacity.shortage}", logging.WARNING)
 
