@@ -70,7 +70,8 @@ def _check(root, step, expected, cluster):
 
 def _run(command, folder, settings):
     # Ray would hold repeated messages back, and print them from the main thread at the end.
-    environment = os.environ | settings | {"PYTHONPATH": "", "RAY_DEDUP_LOGS": "0"}
+    environment = os.environ | settings | {"RAY_DEDUP_LOGS": "0"}
+    environment.pop("PYTHONPATH", None)
     # Files, because a command that stays in the background would hold a pipe open.
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         status = subprocess.call(

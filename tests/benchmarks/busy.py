@@ -70,6 +70,7 @@ def schedule(case, engine):
     seconds = job.result() - first
     assert sorted(pq.read_table("out")["n"].to_pylist()) == list(range(ROWS))
     ray.shutdown()
+    cluster.shutdown()
     return perfect, seconds
 
 
@@ -81,7 +82,7 @@ def slow_storage():
     pq.write_table(pa.table({"n": range(80), "cost": [0.01] * 80}), sink)
     for index in range(60):
         open_store(f"s3://{BUCKET}/in").write(f"{index}.parquet", sink.getvalue().to_pybytes())
-    ray.init(num_cpus=1, include_dashboard=False)
+    ray.init("local", num_cpus=1, include_dashboard=False)
     with proxy(server.port, lambda request: time.sleep(0.05)) as url:
         config = rowmark.CheckpointConfig(storage_options={"endpoint": url}, commit_interval_s=2)
         options = {"fn_constructor_kwargs": {"folder": os.getcwd(), "workers": 1}, "batch_size": 8}
@@ -102,7 +103,7 @@ def many_calls():
         await asyncio.sleep(0.1)
         return {"n": row["n"], "answer": "yes"}
 
-    ray.init(num_cpus=1, include_dashboard=False)
+    ray.init("local", num_cpus=1, include_dashboard=False)
     rowmark.run("in.jsonl", ask, "out", batch_format="row", max_concurrency=256)
     return rows / 256 * 0.1, time.time() - first.stat().st_mtime
 

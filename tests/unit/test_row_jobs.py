@@ -163,3 +163,26 @@ def test_a_cameras_file_with_an_underscore_is_a_row():
         Path("photos", name).touch()
     found = rowmark.preview(rowmark.files("photos"), None)
     assert found["path"].to_pylist() == ["_DSC1.JPG", "_trip/a.jpg"]
+
+
+def test_rows_that_convert_together_keep_their_own_values():
+    values = [1, 2, None, None, 0.5, 0.25, float("inf"), 3, 2**40]
+    Path("in.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(len(values))))
+    reused = {}
+
+    def answer(row):
+        reused.update(n=row["n"], value=values[row["n"]])
+        return reused
+
+    rowmark.run("in.jsonl", answer, "out", batch_format="row")
+    assert pq.read_table("out").sort_by("n")["value"].to_pylist() == values
+
+
+@pytest.mark.parametrize(("good", "bad"), [("a", "\ud800"), (1, 2**70), (1, True)])
+def test_a_value_that_cannot_be_stored_loses_no_earlier_row(good, bad):
+    Path("in.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(6)))
+    with pytest.raises(rowmark.SchemaError):
+        rowmark.run(
+            "in.jsonl", lambda row: {"v": good if row["n"] < 5 else bad}, "out", batch_format="row"
+        )
+    assert pq.read_table("out")["v"].to_pylist() == [good] * 5

@@ -10,6 +10,7 @@ from rowmark._rows.sets import ranges_of
 from rowmark._sources.base import Chunk, Piece
 
 READ_AHEAD_BYTES = 32 << 20
+LIST_ROWS = 128  # Cutting a row off a list copies the rest, so lists stay short.
 Share = Callable[[KeyedRows], Chunk]  # Puts decoded rows where another worker can get them.
 
 
@@ -61,10 +62,12 @@ class Backlog:
         return self._rows_reading > 0
 
     def add_decoded(self, batch: Batch, size: int) -> None:
-        if batch.rows:
-            self._decoded.append((batch, size / len(batch.rows)))
-            self._rows_decoded += len(batch.rows)
-            self._bytes += size
+        count = len(batch.rows)
+        step = LIST_ROWS if isinstance(batch.rows.data, list) else max(1, count)
+        for start in range(0, count, step):
+            self._decoded.append((batch.slice(start, start + step), size / count))
+        self._rows_decoded += count
+        self._bytes += size if count else 0
 
     def peek(self) -> Batch | None:
         if self.again:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from rowmark._errors import SchemaError
 from rowmark._messages import ModelSpec
 from rowmark._rows.keyed import Data, Row
 from rowmark._worker.from_result import to_table
+from rowmark._worker.plain_rows import Result, is_plain
 from rowmark._worker.to_batch import to_batch, to_rows
 
 
@@ -94,26 +93,28 @@ class Model:
             prepared.append(dict(result))
         return to_table(prepared, None) if self._spec.batch_format == "pyarrow" else prepared
 
-    def call(self, data: Data) -> list[pa.Table]:
+    def call(self, data: Data) -> list[Result]:
         if self._fn is None:
             return [to_table(data, getattr(data, "schema", None))]
         batch = to_batch(data, self._spec.batch_format)
         with _callers_code():
             result = self._fn(batch, **self._spec.fn_kwargs)
             results = result if inspect.isgenerator(result) else [result]
-            return [self._table(item, data) for item in results]
+            return [self._result(item, data) for item in results]
 
-    async def call_async(self, data: Data) -> list[pa.Table]:
+    async def call_async(self, data: Data) -> list[Result]:
         assert self._fn is not None
         batch = to_batch(data, self._spec.batch_format)
         with _callers_code():
             async with asyncio.timeout(self._spec.call_timeout_s):
                 result = self._fn(batch, **self._spec.fn_kwargs)
                 if inspect.isasyncgen(result):
-                    return [self._table(item, data) async for item in result]
+                    return [self._result(item, data) async for item in result]
                 assert inspect.isawaitable(result)
-                return [self._table(await result, data)]
+                return [self._result(await result, data)]
 
-    def _table(self, result: object, data: Data) -> pa.Table:
+    def _result(self, result: object, data: Data) -> Result:
         is_row = self._spec.batch_format == "row"
+        if is_row and is_plain(result):
+            return dict(result)  # fn may fill the same dict again.
         return to_table(result, getattr(data, "schema", None), is_row=is_row)

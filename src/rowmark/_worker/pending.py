@@ -1,5 +1,7 @@
 """The part that a worker is filling."""
 
+from sys import getsizeof
+
 import numpy as np
 import pyarrow as pa
 
@@ -12,6 +14,8 @@ from rowmark._rows.keyed import KeyedRows
 from rowmark._rows.sets import Keys, Ranges, RowSet, ranges_of, row_set, union
 from rowmark._rows.types import Misfit, conform, output_schema
 from rowmark._storage import Store
+from rowmark._worker.from_result import to_table
+from rowmark._worker.plain_rows import Lookalikes, Result, shape_of
 
 SUM_UP_ROWS = 1 << 16
 TABLE_BYTES = 1000  # What Arrow spends on each column of a table, however short.
@@ -27,27 +31,51 @@ class PendingPart:
         self._failed_positions: list[int] = []
         self._results: list[pa.Table] = []
         self._fitting: pa.Schema | None = None  # The latest result's, which is often the next's.
+        self._lookalikes: Lookalikes | None = None
         self._recent: list[tuple[Keys, Keys, Keys | None]] = []  # Keys, positions and hashes.
         self._recent_rows = 0
         self._keys: list[RowSet] = []
         self._positions: list[Ranges] = []
         self._content: dict[int, int] = {}
 
-    def add(self, rows: KeyedRows, results: list[pa.Table], now: float) -> None:
-        results = [table for table in results if len(table)]
-        for table in results:
-            if self._fitting is None or table.schema != self._fitting:
-                self.schema = output_schema(self.schema, table.schema, self._declared)
-                self._fitting = table.schema
+    def add(self, rows: KeyedRows, results: list[Result], now: float) -> None:
+        if not self._joins_lookalikes(results):
+            self._add_tables(results, getattr(rows.data, "schema", None))
         self.since = now if self.since is None else self.since
-        self._results += results
         self._recent.append((rows.keys, rows.positions, rows.hashes))
         self._recent_rows += len(rows)
         if self._recent_rows >= SUM_UP_ROWS:
             self._sum_up()
         self.rows += len(rows)
-        self.size += sum(t.get_total_buffer_size() + TABLE_BYTES * t.num_columns for t in results)
         self.size += 16 * len(rows)
+
+    def _joins_lookalikes(self, results: list[Result]) -> bool:
+        if self._lookalikes is None or len(results) != 1 or not isinstance(row := results[0], dict):
+            return False
+        if shape_of(row) != self._lookalikes.shape:
+            return False
+        self._lookalikes.rows.append(row)
+        self.size += sum(map(getsizeof, [row, *row.values()]))
+        return True
+
+    def _add_tables(self, results: list[Result], source: pa.Schema | None) -> None:
+        tables = [to_table([r], source) if isinstance(r, dict) else r for r in results if len(r)]
+        if not tables:
+            return
+        for table in tables:
+            if self._fitting is None or table.schema != self._fitting:
+                self.schema = output_schema(self.schema, table.schema, self._declared)
+                self._fitting = table.schema
+        self._convert_lookalikes()
+        self._results += tables
+        self.size += sum(t.get_total_buffer_size() + TABLE_BYTES * t.num_columns for t in tables)
+        if isinstance(last := results[-1], dict):
+            self._lookalikes = Lookalikes(shape_of(last), tables[-1].schema, [])
+
+    def _convert_lookalikes(self) -> None:
+        if self._lookalikes and self._lookalikes.rows:
+            self._results.append(self._lookalikes.table())
+        self._lookalikes = None
 
     def _sum_up(self) -> None:
         """Reduce the recent rows to sets and sums, while they are still in the CPU's cache."""
@@ -69,6 +97,7 @@ class PendingPart:
         self._failed_positions.append(position)
 
     def table(self) -> pa.Table | None:
+        self._convert_lookalikes()
         if not self._results:
             return None
         try:

@@ -19,6 +19,7 @@ from rowmark._worker.backlog import Backlog, Batch, Share, as_piece
 from rowmark._worker.calls import Call, Calls
 from rowmark._worker.model import Model, Raised, describe
 from rowmark._worker.pending import PendingPart
+from rowmark._worker.plain_rows import Result
 
 PART_BYTES = 128 << 20
 LOOK_AHEAD_S = 1.0
@@ -52,6 +53,7 @@ class Worker:
                         f"A worker node doesn't see the driver's files in {store.url!r}. Use S3, "
                         "or a file system that every node mounts at the same path."
                     )
+            pa.array([])  # Arrow imports pandas now, and not within the first call's timeout.
             try:
                 self.model.load()
             except Raised as raised:
@@ -95,7 +97,8 @@ class Worker:
             call = self._calls.begin(self._clock())
             if self._calls.stuck:
                 self._stop()
-            if self.has_news() or self.can_read() or (call and self.spec.model.max_concurrency > 1):
+            has_more_threads = self.spec.model.max_concurrency > 1 and not self.model.is_async
+            if self.has_news() or self.can_read() or (call and has_more_threads):
                 self.changed.notify_all()
             return call and self._calls.start(call, self._clock())
 
@@ -123,7 +126,7 @@ class Worker:
         with self.calling(call):
             self._finish(call, await self.model.call_async(call.data))
 
-    def _finish(self, call: Call, results: list[pa.Table]) -> None:
+    def _finish(self, call: Call, results: list[Result]) -> None:
         with self.changed:
             self._part.add(call.batch.rows, results, self._clock())
             self._calls.succeed(call)
