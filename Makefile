@@ -12,7 +12,8 @@ RUN := $(ISOLATE) env -u PYTHONDONTWRITEBYTECODE HF_HUB_OFFLINE=1 RAY_USAGE_STAT
 	PYTHONPATH=$(CURDIR)/tests/support
 
 .PHONY: help setup demo test lint vale pytest doctest doctest-jobs doctest-torch doctest-slow \
-	doctest-unfixed browser-test cloud-test paste-test package-test compat-test chaos bench html serve
+	doctest-unfixed browser-test cloud-test paste-test package-test compat-test sweep chaos bench \
+	html serve
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -35,7 +36,8 @@ vale: .venv/programs.ok ## Lint the pages, the README and the docstrings
 	.venv/tools/bin/vale README.md doc src
 
 pytest: setup html ## Test the library and the site
-	$(RUN) $(BIN)/pytest $(addprefix --ignore tests/site/test_,browser.py paste.py package.py) $(ARGS)
+	$(RUN) $(BIN)/pytest -m "not heavy" \
+	  $(addprefix --ignore tests/site/test_,browser.py paste.py package.py) $(ARGS)
 
 doctest: .venv/programs.ok .venv/model.ok $(RAY:%=.venv/ray-%.ok) ## Run the examples. Takes PAGE=, JOBS= and RAY=
 	$(RUN) $(SPHINX) -b doctest doc _build/doctest
@@ -67,7 +69,10 @@ cloud-test: .venv/azurite.ok .venv/programs.ok ## Test az:// against Azurite. Ne
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
 	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
 	$(UV) --python .venv/compat -e . --group test --group oldest
-	$(RUN) .venv/compat/bin/pytest --ignore tests/site $(ARGS)
+	$(RUN) .venv/compat/bin/pytest -m "not heavy" --ignore tests/site $(ARGS)
+
+sweep: .venv/python.ok ## Crash a job, and then its recovery, at every storage call
+	$(RUN) $(BIN)/pytest tests/simulation/test_crash_sweep.py
 
 chaos: .venv/programs.ok ## SIGKILL drivers, workers and nodes at random, on disk and on S3
 	$(RUN) $(BIN)/python tests/on_ray/chaos.py $(ARGS)

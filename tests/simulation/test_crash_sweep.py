@@ -156,7 +156,9 @@ def test_a_fault_at_any_call_of_a_job(faults, counted, job, fault):
     assert sweep.points > 20
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    "job", ["positions", *(pytest.param(job, marks=pytest.mark.heavy) for job in list(JOBS)[1:])]
+)
 @pytest.mark.parametrize("fault", ["crash", "done, reply lost"])
 def test_a_crash_and_then_a_fault_at_any_call_of_the_recovery(faults, counted, job, fault):
     counted(sweep := Sweep(faults, **JOBS[job]))

@@ -126,11 +126,11 @@ class Driver:
             if pieces is None or pieces:
                 self._execute(pieces, committer, accounting)
         except MultipliedRows:
-            refuse_duplicates(source.ids())
+            self._refuse_duplicates()
             raise
         committer.check_publishing(wait=True)
         if accounting.needs_audit:
-            refuse_duplicates(source.ids())
+            self._refuse_duplicates()
         accounting.balance(self._name_one)
         if committer.failed and not state.parts:
             accounting.refuse_hopeless()
@@ -158,7 +158,7 @@ class Driver:
     def _plan(self, accounting: RowAccounting) -> list[Piece] | None:
         entry, pieces = self._source.plan(self._checkpoint, accounting.admit)
         if accounting.needs_audit:
-            refuse_duplicates(self._source.ids())
+            self._refuse_duplicates()
         for notice in self._source.notices():
             say(notice, logging.WARNING)
         if pieces is None:
@@ -212,9 +212,14 @@ class Driver:
         limits = config.commit_interval_s, config.max_failed_rows
         return WorkerSpec(self._job.model, checkpoint.output, epoch, *limits, shared)
 
+    def _refuse_duplicates(self) -> None:
+        with closing(self._source.ids()) as ids:
+            refuse_duplicates(ids)
+
     def _name_one(self, wanted: RowSet) -> str:
-        found = (rows.where(wanted.contains(rows.keys)) for rows in self._source.ids())
-        return next((rows.name(0) for rows in found if rows), "a row that has left the source")
+        with closing(self._source.ids()) as ids:
+            found = (rows.where(wanted.contains(rows.keys)) for rows in ids)
+            return next((rows.name(0) for rows in found if rows), "a row that has left the source")
 
     def _log_stop(self, error: BaseException) -> None:
         """Note why the run ended. This raises ``SupersededError`` if a rival caused the trouble."""

@@ -1,7 +1,7 @@
 """What the driver and the workers know of any source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -85,7 +85,7 @@ class Source(ABC):
         """Return the entry to log, and the unfinished rows, or ``None`` if they stream in."""
 
     @abstractmethod
-    def ids(self) -> Iterator[KeyedRows]:
+    def ids(self) -> Generator[KeyedRows, None, None]:
         """Read the IDs again, to check them or to name one in an error."""
 
     @abstractmethod

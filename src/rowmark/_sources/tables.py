@@ -1,6 +1,6 @@
 """A source of files that hold rows: from a list of them to the rows that still need work."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -119,7 +119,7 @@ class Tables(Source):
             "content to id_column, as the manual's nightly update does."
         ]
 
-    def ids(self) -> Iterator[KeyedRows]:
+    def ids(self) -> Generator[KeyedRows, None, None]:
         for file in self._files:
             yield from scan_ids(file, self._reading)
 

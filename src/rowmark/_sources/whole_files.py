@@ -1,7 +1,7 @@
 """A source with one row for each file."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,7 +100,7 @@ class WholeFiles(Source):
             for url in self._edited[:1]
         ]
 
-    def ids(self) -> Iterator[KeyedRows]:
+    def ids(self) -> Generator[KeyedRows, None, None]:
         yield _named(self._files)
 
     def head(self, rows: int) -> list[Piece]:

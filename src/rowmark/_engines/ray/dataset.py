@@ -1,7 +1,7 @@
 """A Ray ``Dataset`` as a source."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from ray.data.dataset import MaterializedDataset
 
 from rowmark._checkpoint.checkpoint import Checkpoint
 from rowmark._checkpoint.entries import Plan
+from rowmark._engines.placement import Placement
 from rowmark._engines.ray.actor import share
+from rowmark._engines.ray.cluster import Cluster
 from rowmark._errors import PipelineError
 from rowmark._rows.keyed import KeyedRows, refuse_duplicates
 from rowmark._rows.keys import id_keys
@@ -53,7 +55,7 @@ def keyed(
 
 class DatasetSource(Source):
     def __init__(self, dataset: Dataset, id_columns: Sequence[str]) -> None:
-        self._dataset, self._names = dataset, id_columns
+        self._dataset, self._names = dataset, list(id_columns)
 
     def plan(self, checkpoint: Checkpoint, admit: Admit) -> tuple[Plan, list[Piece] | None]:
         """Check and filter a small Dataset here, before any worker starts. Others stream."""
@@ -67,8 +69,13 @@ class DatasetSource(Source):
                 pieces.append(Piece(share(rows.compact()), ranges_of(rows.positions)))
         return Plan(None), pieces
 
-    def ids(self) -> Iterator[KeyedRows]:
-        return (rows for _, rows in self._blocks(self._dataset.select_columns(list(self._names))))
+    def ids(self) -> Generator[KeyedRows, None, None]:
+        cluster = Cluster(Placement())
+        free_before = cluster.free_now()
+        try:
+            yield from (rows for _, rows in self._blocks(self._dataset.select_columns(self._names)))
+        finally:
+            cluster.wait_for(free_before)  # Ray gives a task's CPU back a moment after its end.
 
     def head(self, rows: int) -> list[Piece]:
         blocks = self._blocks(self._dataset.limit(rows))
