@@ -5,6 +5,8 @@ from pathlib import Path
 
 from docutils import nodes
 
+LINKS_ONLY = "Ray\N{RIGHT SINGLE QUOTATION MARK}s docs: "
+
 
 def own_text(section, is_wanted):
     found = (
@@ -17,7 +19,8 @@ def own_text(section, is_wanted):
 
 
 def is_prose(node):
-    return isinstance(node, nodes.paragraph) and not node["classes"]
+    is_plain = isinstance(node, nodes.paragraph) and not node["classes"]
+    return is_plain and not node.astext().startswith(LINKS_ONLY)
 
 
 def is_output(node):
