@@ -28,12 +28,13 @@ class Chart(SphinxDirective):
         runs = json.loads(RESULTS.read_text())[case]
         runs = {name: run for name, run in runs.items() if measure in run}
         longest = max(run[measure] for run in runs.values())
+        has_peers = any("rowmark" in name for name in runs)
         cells = [f'<span class="title">{escape(" ".join(self.content))}</span>']
         for name, run in runs.items():
             label = ("over " if run.get("capped") else "") + figure(run[measure])
             for fault in ("missing", "duplicated"):
                 label += f", {run[fault]:,} rows {fault}" if run.get(fault) else ""
-            style = "bar ours" if "rowmark" in name or case in ("loading", "committing") else "bar"
+            style = "bar ours" if "rowmark" in name or not has_peers else "bar"
             cells.append(
                 f'<span>{escape(name)}</span><span class="{style}" '
                 f'style="width: {run[measure] / longest:.1%}"></span><span>{label}</span>'
@@ -45,8 +46,8 @@ class Bench(SphinxRole):
     def run(self):
         self.env.note_dependency(RESULTS)
         results = json.loads(RESULTS.read_text())
-        if self.text == "machine":
-            return [nodes.Text(results["machine"])], []
+        if self.text in ("machine", "rounds"):
+            return [nodes.Text(str(results[self.text]))], []
         case, names, measure = " ".join(self.text.split()).split(";")
         first, *other = (results[case][name] for name in names.split("/"))
         text = f"{first[measure] / other[0][measure]:.2f}x" if other else figure(first[measure])

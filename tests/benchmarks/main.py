@@ -182,7 +182,7 @@ def overlap():
 
 
 def status():
-    return interleave(scale.status_trials())
+    return interleave(scale.status_trials(), rounds=3)
 
 
 def driver_load():
@@ -190,7 +190,7 @@ def driver_load():
 
 
 def loading():
-    return interleave(scale.loading_trials())
+    return interleave(scale.loading_trials(), rounds=3)
 
 
 def committing():
@@ -234,11 +234,11 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="rm", ignore_cleanup_errors=True) as scratch:
         os.environ.update(ray_environment(scratch))
         os.chdir(scratch)
-        results["machine"] = machine()
+        results |= {"machine": machine(), "rounds": ROUNDS}
         for name in sys.argv[1:] or cases:
             print(name, flush=True)
             results[name] = cases[name]()
-            if ROUNDS >= 3 and not ONLY:  # A quick look leaves the published figures alone.
+            if not ONLY:  # A quick look leaves the published figures alone.
                 RESULTS.write_text(json.dumps(results, indent=1) + "\n")
             ours = [run for who, run in results[name].items() if "rowmark" in who]
             assert not any(run.get("missing") or run.get("duplicated") for run in ours)

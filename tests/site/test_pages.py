@@ -45,10 +45,10 @@ def test_the_readme_shows_only_python_that_the_site_runs():
 def test_the_readme_repeats_the_benchmark():
     results = json.loads((ROOT / "doc/reference/benchmark.json").read_text())
     ratios = [
-        ("first_run", "rowmark, positions", "plain Ray Data"),
-        ("first_run", "rowmark, Dataset source", "plain Ray Data"),
-        ("resume_integers", "built-in, ID column", "rowmark, ID column"),
-        ("resume_strings", "built-in, ID column", "rowmark, ID column"),
+        ("first_run", "rowmark", "plain Ray Data"),
+        ("first_run", "rowmark", "Daft"),
+        ("first_run", "rowmark", "pyarrow loop"),
+        ("resume_integers", "Ray Data checkpoint", "rowmark, ID column"),
     ]
     measured = [f"{results[c][a]['seconds'] / results[c][b]['seconds']:.1f}x" for c, a, b in ratios]
     assert re.findall(r"[\d.]+x\b", (ROOT / "README.md").read_text()) == measured
