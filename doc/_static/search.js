@@ -10,7 +10,7 @@ function terms(text) {
   return words.map((word) => (word.length > 4 ? word.replace(/(ing|ed|es|e|s)$/, "") : word));
 }
 
-// BM25, in which a word of the title counts four times.
+// BM25, in which a word of the title counts four times. A pasted message counts double as a whole.
 function rank(wanted) {
   const texts = INDEX.sections.map((s) => terms(`${`${s.title} `.repeat(4)} ${s.page} ${s.prose} ${s.output}`));
   const usual = texts.flat().length / texts.length;
@@ -18,7 +18,9 @@ function rank(wanted) {
   const scored = INDEX.sections.map((section, index) => {
     const damping = 1.2 * (0.25 + (0.75 * texts[index].length) / usual);
     const counts = wanted.map((term) => texts[index].filter((word) => word === term).length);
-    return { section, score: counts.reduce((sum, count, n) => sum + (rarity[n] * count) / (count + damping), 0) };
+    const score = counts.reduce((sum, count, n) => sum + (rarity[n] * count) / (count + damping), 0);
+    const isQuoted = query.split(" ").length > 4 && section.prose.toLowerCase().includes(query.toLowerCase());
+    return { section, score: isQuoted ? 2 * score : score };
   });
   return scored.filter((hit) => hit.score).sort((a, b) => b.score - a.score).map((hit) => hit.section);
 }
