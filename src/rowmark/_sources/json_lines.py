@@ -27,7 +27,7 @@ class Lines(NamedTuple):
     text: bytes
     offset: int  # In bytes, after decompression.
     first: int  # The first line's number.
-    newlines: int
+    ends: NDArray[np.intp]  # Where each newline is in the text.
 
 
 def scan(file: InputFile, reading: Reading, layout: Layout) -> Iterator[Data]:
@@ -60,20 +60,16 @@ def _blocks(file: InputFile, offset: int, line: int) -> Iterator[Lines]:
         reader = io.BufferedReader(stream, 1 << 16)
         while text := reader.read(READ_BYTES):
             text += b"" if text.endswith(b"\n") else reader.readline(MAX_LINE_BYTES)
-            newlines = len(_line_ends(text))
+            ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
             if len(text) - text.rfind(b"\n", 0, -1) - 1 > MAX_LINE_BYTES:
                 last = line + text.count(b"\n", 0, -1)
                 raise InputError(
                     f"Line {last} of {file.url!r} is longer than {MAX_LINE_BYTES >> 20} MiB. "
                     "Use Parquet."
                 )
-            yield Lines(text, offset, line, newlines)
+            yield Lines(text, offset, line, ends)
             offset += len(text)
-            line += newlines
-
-
-def _line_ends(text: bytes) -> NDArray[np.intp]:
-    return np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+            line += len(ends)
 
 
 def _parse(lines: Lines, file: InputFile, reading: Reading, known: pa.Schema) -> Data:
@@ -103,9 +99,9 @@ def _with_arrow(lines: Lines, reading: Reading, known: pa.Schema) -> pa.Table | 
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    codes, lasts = np.frombuffer(lines.text, np.uint8), _line_ends(lines.text) - 1
+    codes, lasts = np.frombuffer(lines.text, np.uint8), lines.ends - 1
     objects = np.count_nonzero(codes[lasts - (codes[lasts] == ord("\r"))] == ord("}"))
-    one_on_each_line = objects == lines.newlines == len(table) - (not lines.text.endswith(b"\n"))
+    one_on_each_line = objects == len(lines.ends) == len(table) - (not lines.text.endswith(b"\n"))
     has_ids = all(name in known.names and not table[name].null_count for name in reading.id_columns)
     return table if one_on_each_line and has_ids and all(map(_is_exact, table.columns)) else None
 
