@@ -7,7 +7,7 @@ import azurite
 import inline
 import pytest
 from hypothesis import settings
-from processes import ray_environment
+from processes import ray_environment, wait_until
 from s3_server import BUCKET, S3Server
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -82,7 +82,12 @@ def frees_the_cluster(cluster):
     """However a run ends, it has freed its resources, with no help from the garbage collector."""
     import ray
 
+    def is_free():
+        return ray.available_resources().items() >= {("CPU", 3), ("GPU", 1)}
+
     gc.disable()
     yield
-    gc.enable()
-    assert ray.available_resources().items() >= {("CPU", 3), ("GPU", 1)}
+    try:  # Ray's count lags, and may show a short task only after its end.
+        wait_until(is_free, "the run's CPUs and GPU", timeout=5)
+    finally:
+        gc.enable()

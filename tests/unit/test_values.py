@@ -94,6 +94,13 @@ def test_any_column_survives_any_format(batch_format, column, name, batch_size):
 
 
 @pytest.mark.parametrize("batch_format", FORMATS)
+@pytest.mark.parametrize("kind", [pa.binary(2), pa.dictionary("int32", "binary")], ids=str)
+def test_lists_that_arrow_gives_numpy_no_form_for(batch_format, kind):
+    column = pa.array([[b"ab"], []], pa.list_(kind))
+    assert through(column, batch_format=batch_format)["x"].to_pylist() == [[b"ab"], []]
+
+
+@pytest.mark.parametrize("batch_format", FORMATS)
 def test_a_zone_survives_a_new_name(batch_format):
     column = pa.array([0, None], pa.timestamp("us", "Asia/Tokyo"))
     found = through(column, lambda b: {"n": b["n"], "y": b["x"]}, batch_format=batch_format)
@@ -139,6 +146,19 @@ def returning(*batches):
 
     config = rowmark.CheckpointConfig(commit_interval_s=0)
     return through(pa.nulls(len(batches)), model, batch_size=1, config=config)["y"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        ([1, 2], [2**63, 3]),
+        ([2**63, 3], [1, None]),
+        ([[1], [2]], [[2**64 - 1], []]),
+        ([-1, 2], np.array([3, 4], "u8")),
+    ],
+)
+def test_signed_and_unsigned_batches_share_a_column(batches):
+    assert returning(*batches) == [*batches[0], *batches[1]]
 
 
 def test_what_fn_returns_stays_exact():

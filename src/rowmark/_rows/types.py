@@ -1,6 +1,7 @@
 """One schema for many tables: find types that hold every value, and cast without changing any."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -68,6 +69,8 @@ def wider_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and bool(a.tz) == bool(b.tz):
         unit = max(a.unit, b.unit, key=["s", "ms", "us", "ns"].index)
         return pa.timestamp(unit, a.tz if a.tz == b.tz else "UTC")
+    if {a, b} & {pa.uint64()} and pa.types.is_integer(a) and pa.types.is_integer(b):
+        return pa.uint64()  # No type holds both. 64-bit hashes arrive as either, and need this one.
     if any(all(any(test(t) for test in tests) for t in (a, b)) for tests in _FAMILIES):
         try:
             both = [pa.schema([("column", kind)]) for kind in (a, b)]
@@ -118,6 +121,16 @@ def output_schema(
     wider = pa.schema(fields.values())
     same = known is not None and (known.names, known.types) == (wider.names, wider.types)
     return known if same else wider
+
+
+def keep_signed(table: pa.Table, known: pa.Schema | None) -> pa.Table:
+    """Let a signed column, which may hold negative values, turn uint64 only for a value's sake."""
+    signed = {field.name for field in known or () if pa.types.is_signed_integer(field.type)}
+    for n, field in enumerate(table.schema):
+        if field.name in signed and field.type == pa.uint64():
+            with suppress(pa.ArrowInvalid):
+                table = table.set_column(n, field.name, table[n].cast(pa.int64()))
+    return table
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

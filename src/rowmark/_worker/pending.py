@@ -12,7 +12,7 @@ from rowmark._messages import Staged
 from rowmark._rows.content import MODULUS, sums_by_file
 from rowmark._rows.keyed import KeyedRows
 from rowmark._rows.sets import Keys, Ranges, RowSet, ranges_of, row_set, union
-from rowmark._rows.types import Misfit, conform, output_schema
+from rowmark._rows.types import Misfit, conform, keep_signed, output_schema
 from rowmark._storage import Store
 from rowmark._worker.from_result import to_table
 from rowmark._worker.plain_rows import Lookalikes, Result, shape_of
@@ -62,8 +62,9 @@ class PendingPart:
         tables = [to_table([r], source) if isinstance(r, dict) else r for r in results if len(r)]
         if not tables:
             return
-        for table in tables:
+        for n, table in enumerate(tables):
             if self._fitting is None or table.schema != self._fitting:
+                tables[n] = table = keep_signed(table, self.schema)
                 self.schema = output_schema(self.schema, table.schema, self._declared)
                 self._fitting = table.schema
         self._convert_lookalikes()

@@ -15,6 +15,18 @@ from rowmark._rows.nulls import to_flat_numpy
 from rowmark._rows.types import Misfit
 from rowmark._rows.values import to_array
 
+_LISTED_AS_ARRAYS = (  # Arrow turns a list of these into an array, with no value changed.
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_boolean,
+    pa.types.is_decimal,
+    pa.types.is_null,
+    pa.types.is_string,
+    pa.types.is_large_string,
+    pa.types.is_binary,
+    pa.types.is_large_binary,
+)
+
 
 def to_batch(data: Data, batch_format: BatchFormat) -> object:
     if batch_format == "row":
@@ -113,7 +125,7 @@ def to_numpy(array: pa.Array) -> NDArray[Any]:
         return values.reshape(len(array), kind.list_size, *values.shape[1:])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         items = array.flatten()
-        if items.null_count or items.type.num_fields or pa.types.is_temporal(items.type):
+        if items.null_count or not any(test(items.type) for test in _LISTED_AS_ARRAYS):
             return _python(array)
     # NumPy has no null integer. Floats would round the large ones, so these stay Python objects.
     elif (

@@ -1,7 +1,8 @@
 """What one worker needs, and how many such workers the cluster has room for."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -60,6 +61,15 @@ class Cluster:
             if all(free[name] >= amount - 1e-6 for name, amount in before.items()):
                 return
             time.sleep(0.02)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Ray gives a task's CPU back a moment after the task's end. Wait for that."""
+        before = self.free_now()
+        try:
+            yield
+        finally:
+            self.wait_for(before)
 
     def _room(self, resources: Mapping[str, float]) -> int:
         return int(min(resources.get(name, 0) / need + 1e-9 for name, need in self._needs.items()))

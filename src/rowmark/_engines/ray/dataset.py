@@ -70,12 +70,8 @@ class DatasetSource(Source):
         return Plan(None), pieces
 
     def ids(self) -> Generator[KeyedRows, None, None]:
-        cluster = Cluster(Placement())
-        free_before = cluster.free_now()
-        try:
+        with Cluster(Placement()).borrowed():
             yield from (rows for _, rows in self._blocks(self._dataset.select_columns(self._names)))
-        finally:
-            cluster.wait_for(free_before)  # Ray gives a task's CPU back a moment after its end.
 
     def head(self, rows: int) -> list[Piece]:
         blocks = self._blocks(self._dataset.limit(rows))

@@ -72,13 +72,8 @@ def on_cluster(call: Callable[[A], B], items: list[A]) -> Iterator[B]:
             raise error.cause from None
 
     cpus = int(ray.cluster_resources().get("CPU", 0))
-    cluster = Cluster(Placement())
-    free_before = cluster.free_now()
-    try:
+    with Cluster(Placement()).borrowed():
         yield from in_threads(fetch if cpus else call, items, min(256, 2 * cpus) or 4)
-    except BaseException:
-        cluster.wait_for(free_before)
-        raise
 
 
 class RayEngine:
