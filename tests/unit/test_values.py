@@ -101,6 +101,13 @@ def test_lists_that_arrow_gives_numpy_no_form_for(batch_format, kind):
 
 
 @pytest.mark.parametrize("batch_format", FORMATS)
+def test_maps_in_a_list_of_fixed_size(batch_format):
+    values = [None, [None, []], [[("k", "v")], []]]
+    column = pa.array(values, pa.list_(pa.map_("string", "string"), 2))
+    assert through(column, batch_format=batch_format, batch_size=1)["x"].to_pylist() == values
+
+
+@pytest.mark.parametrize("batch_format", FORMATS)
 def test_a_zone_survives_a_new_name(batch_format):
     column = pa.array([0, None], pa.timestamp("us", "Asia/Tokyo"))
     found = through(column, lambda b: {"n": b["n"], "y": b["x"]}, batch_format=batch_format)

@@ -82,7 +82,9 @@ def _to_arrow(values: Any, like: pa.DataType | None) -> pa.Array | pa.ChunkedArr
         if values.dtype.kind not in "OSUT":
             return _from_numpy(values, like)
         if values.ndim > 1:
-            return _nested(to_array(values.ravel().tolist()), values.shape)
+            for _ in values.shape[1:]:
+                like = getattr(like, "value_type", None)
+            return _nested(to_array(values.ravel().tolist(), like), values.shape)
         values = values.tolist()
     if _are_tensors(values) and not (like is not None and pa.types.is_list(like)):
         return _from_numpy(np.stack(values), None)
