@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rowmark._rows.growing import Checklist, GrowingSet
 from rowmark._rows.keys import id_keys
-from rowmark._rows.sets import DIGEST, MERGE_AT_ONCE, decode, row_set, union
+from rowmark._rows.sets import DIGEST, MERGE_AT_ONCE, SEARCH_AT_ONCE, decode, row_set, union
 
 numbers = st.lists(st.integers(0, 30) | st.integers(2**64 - 10, 2**64 - 1), max_size=30)
 
@@ -68,6 +68,14 @@ def test_large_digest_sets_merge_in_order_and_without_repeats():
     inputs = [pool[::2], pool[::3], pool[1::2], ends, as_digests(range(30))]
     merged = union(map(row_set, inputs))
     assert merged.keys().tobytes() == np.unique(np.concatenate(inputs)).tobytes()
+
+
+@pytest.mark.parametrize("order", [np.sort, np.asarray])
+def test_a_large_digest_set_finds_many_keys_in_any_order(order):
+    pool = np.frombuffer(np.random.default_rng(0).bytes(16 * 9 * SEARCH_AT_ONCE), DIGEST)
+    pool = np.concatenate([pool, as_digests(range(3 * SEARCH_AT_ONCE))])
+    members, asked = pool[::2], order(np.concatenate([pool[::3], pool[::5]]))
+    assert row_set(members).contains(asked).tolist() == np.isin(asked, members).tolist()
 
 
 def test_a_dense_range_takes_a_few_bytes():

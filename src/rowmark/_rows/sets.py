@@ -17,6 +17,7 @@ Keys = NDArray[Any]
 Mask = NDArray[np.bool_]
 DIGEST = np.dtype("S16")
 MERGE_AT_ONCE = 1 << 18
+SEARCH_AT_ONCE = 512
 _TOP = np.iinfo(np.uint64).max
 
 
@@ -87,7 +88,7 @@ class Digests:
         """Return each key's index in ``values``, and whether it is really there."""
         # Integers compare several times faster than bytes, so search by the first half.
         heads = _heads(keys)
-        at = np.minimum(np.searchsorted(self.heads, heads), len(self) - 1)
+        at = np.minimum(_search(self.heads, heads), len(self) - 1)
         nearest = self.values.take(at)
         found = nearest == keys
         twins = np.flatnonzero(~found & (_heads(nearest) == heads))  # The same first half.
@@ -115,6 +116,18 @@ EMPTY = Ranges([], [])
 
 def _heads(digests: Keys) -> Keys:
     return digests.view(">u8")[::2].astype(np.uint64)
+
+
+def _search(ordered: Keys, keys: Keys) -> Keys:
+    """As ``searchsorted``. Sorted keys go a few at a time, which suits the CPU's cache."""
+    if len(keys) <= SEARCH_AT_ONCE or (keys[1:] < keys[:-1]).any():
+        return ordered.searchsorted(keys)
+    cuts = [*ordered.searchsorted(keys[::SEARCH_AT_ONCE]).tolist(), len(ordered)]
+    found = []
+    for number, (start, stop) in enumerate(pairwise(cuts)):
+        few = keys[number * SEARCH_AT_ONCE : (number + 1) * SEARCH_AT_ONCE]
+        found.append(start + ordered[start:stop].searchsorted(few))
+    return np.concatenate(found)
 
 
 def _expand(starts: Keys, counts: Keys) -> Keys:
