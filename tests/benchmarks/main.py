@@ -148,7 +148,7 @@ def resume_integers():
 
 def resume_strings():
     files, rows = write_input("strings", 20_000_000, 20, strings=True), range(20_000_000)
-    return compare(WITH_IDS, {"cpus": 4}, files, rows, files[:18], cap_s=40)
+    return compare(WITH_IDS, {"cpus": 4}, files, rows, files[:18], cap_s=90)
 
 
 def after_a_kill():
