@@ -78,14 +78,15 @@ def test_every_fix_causes_no_fault_runs_twice_and_opens_its_proof(copied):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", os.environ.get("PAGE", "").split() or NAMES)
-def test_the_download_runs_and_then_each_python_block_runs_again(copied, name):
+def test_the_download_runs_with_each_python_block_twice_in_a_row(copied, name):
     blocks = [b for b in copied if b.page == name and {"example", "proof"} & set(b.classes)]
     download = HTML / f"{name}.sh"
     if not download.exists():
         assert not blocks
         return
-    with readers_machine(*machine_for(name)) as machine:
-        run(["bash", download], ".")
-        folders = {path.read_text(): path.parent for path in Path(machine).glob("*/*/example.py")}
-        for block in blocks:
-            run(["python", "example.py"], folders[block.text])
+    script, once = download.read_text(), "python example.py\n"
+    for block in blocks:
+        assert f"<<'END'\n{block.text}END\n{once}" in script, block
+    Path("twice.sh").write_text(script.replace(f"END\n{once}", f"END\n{once}{once}"))
+    with readers_machine(*machine_for(name)):
+        run(["bash", "twice.sh"], ".")
