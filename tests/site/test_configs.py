@@ -114,21 +114,22 @@ def test_the_guides_model_asks_for_the_gpu_and_refuses_to_run_without_it(monkeyp
 
 
 def test_ray_job_stop_waits_longer_only_with_the_setting(monkeypatch):
-    import ray
+    from ray.cluster_utils import Cluster
     from ray.job_submission import JobSubmissionClient
 
     def commits_in_time(name):
         mark = Path(name).resolve()
         script = f"trap 'sleep 5; touch {mark}.saved; exit' TERM; touch {mark}; sleep 600 & wait"
+        head = {"include_dashboard": True, "dashboard_agent_listen_port": 0}
+        cluster = Cluster(True, head_node_args=head)
         try:
-            context = ray.init(address="local", include_dashboard=True)
-            client = JobSubmissionClient(f"http://{context.dashboard_url}")
+            client = JobSubmissionClient(f"http://{cluster.webui_url}")
             job = client.submit_job(entrypoint=script)
             wait_until(mark.exists, "the job to start")
             client.stop_job(job)
             wait_until(lambda: client.get_job_status(job).is_terminal(), "the job to stop")
         finally:
-            ray.shutdown()
+            cluster.shutdown()
         return mark.with_suffix(".saved").exists()
 
     assert not commits_in_time("default")
