@@ -13,16 +13,19 @@ from pathlib import Path
 import driver
 import jobs
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
 from jobs import Unloadable, config, expected, visible, write_input
+from processes import wait_until
 from ray.data import ActorPoolStrategy
 
 import rowmark
 from rowmark._driver import progress
 from rowmark._driver.watch import Watch
+from rowmark._engines.ray import drain
 from rowmark._sources import tables
 
 BY_N = config(id_column="n")
@@ -214,6 +217,31 @@ def test_a_stall_names_what_was_running(monkeypatch):
 def test_a_job_that_no_node_can_run_stalls():
     with pytest.raises(rowmark.StallError, match="no block has reached fn"):
         rowmark.run(write_input(), None, "out", config=config(stall_timeout_s=1), num_gpus=9)
+
+
+def test_drain_probes_on_a_busy_node_share_a_process(monkeypatch):
+    sent, processes, probe = [], set(), drain.DrainProbe()
+    strategy = drain.NodeAffinitySchedulingStrategy
+    monkeypatch.setattr(drain, "EVERY_S", 3)
+    monkeypatch.setattr(
+        drain, "NodeAffinitySchedulingStrategy", lambda *a, **k: sent.append(a) or strategy(*a, **k)
+    )
+
+    def five_have_gone():
+        assert not probe.poll({ray.get_runtime_context().get_node_id()})
+        now = {process.pid for process in psutil.Process().children(recursive=True)}
+        if len(sent) > 1:
+            processes.update(now - before)
+        else:
+            before.update(now)
+        return len(sent) == 5
+
+    before = set()
+    every_cpu = ray.util.placement_group([{"CPU": 3}])
+    every_cpu.wait()
+    wait_until(five_have_gone, "five probes")
+    ray.util.remove_placement_group(every_cpu)
+    assert len(processes) <= 1
 
 
 def test_large_inputs_are_surveyed_on_the_cluster(monkeypatch):
