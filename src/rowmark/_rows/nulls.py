@@ -30,7 +30,7 @@ def to_flat_numpy(array: pa.Array) -> NDArray[Any]:
 
 
 def from_flat_numpy(values: NDArray[Any], null: NDArray[np.bool_] | None = None) -> pa.Array:
-    """Convert an array that nothing else writes to, as Arrow may keep its memory."""
+    """The result may share the memory of ``values``."""
     if values.dtype.kind == "f" and np.isnan(values).any():
         bits = values.view(f"u{values.itemsize}") >> _fraction_shift(values) & 0x3FF
         ours = np.isnan(values) & (bits == _NULL_BITS)

@@ -69,8 +69,7 @@ def _to_arrow(values: Any, like: pa.DataType | None) -> pa.Array | pa.ChunkedArr
     if isinstance(values, pa.Array | pa.ChunkedArray):
         if pa.types.is_dictionary(values.type):
             return values.cast(values.type.value_type)
-        # Arrow wraps NumPy's memory, where a model may write its next result. So copy.
-        values = pa.concat_arrays(getattr(values, "chunks", [values]) or [pa.nulls(0)])
+        values = _copied(values)
         if not isinstance(values, pa.ExtensionArray) or not values.storage.type.num_fields:
             return values
         values = to_numpy(values)  # A tensor type, which readers without Ray can't open.
@@ -89,6 +88,11 @@ def _to_arrow(values: Any, like: pa.DataType | None) -> pa.Array | pa.ChunkedArr
     if _are_tensors(values) and not (like is not None and pa.types.is_list(like)):
         return _from_numpy(np.stack(values), None)
     return to_array(values, like)
+
+
+def _copied(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Arrow wraps NumPy's memory, where a model may write its next result."""
+    return pa.concat_arrays(getattr(values, "chunks", [values]) or [pa.nulls(0)])
 
 
 def _from_pandas(values: Any) -> object:
@@ -118,7 +122,7 @@ def _are_tensors(values: Any) -> bool:
 
 def _from_numpy(values: NDArray[Any], like: pa.DataType | None) -> pa.Array:
     null = np.ma.getmaskarray(values).ravel() if isinstance(values, np.ma.MaskedArray) else None
-    array = from_flat_numpy(np.asarray(values).flatten(), null)  # flatten() also copies.
+    array = _copied(from_flat_numpy(np.asarray(values).ravel(), null))
     if like is not None and pa.types.is_timestamp(like) and pa.types.is_timestamp(array.type):
         array = array.cast(pa.timestamp(array.type.unit, array.type.tz or like.tz))
     return _nested(array, values.shape)
