@@ -14,9 +14,12 @@ EVERY_S = 5.0  # The shortest notice that a large cloud gives is 30 s.
 
 class DrainProbe:
     def __init__(self) -> None:
-        # Each probe sleeps until the next is due. On a busy node Ray ends a process that idles for
-        # a second, so a quick probe would start Python anew each time.
-        self._task = ray.remote(num_cpus=0, max_retries=0)(lambda seconds: time.sleep(seconds))
+        # On a busy node Ray ends a process that idles for a second, so a quick probe would start
+        # Python anew each time. This one lasts until the next is due.
+        def rowmark_drain_probe(seconds: float) -> None:
+            time.sleep(seconds)
+
+        self._task = ray.remote(num_cpus=0, max_retries=0)(rowmark_drain_probe)
         self._probes: dict[str, Future[None]] = {}
         self._due: dict[str, float] = {}
 
