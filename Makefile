@@ -12,8 +12,8 @@ RUN := $(ISOLATE) env -u PYTHONDONTWRITEBYTECODE HF_HUB_OFFLINE=1 RAY_USAGE_STAT
 	PYTHONPATH=$(CURDIR)/tests/support
 
 .PHONY: help setup demo test lint vale pytest doctest doctest-jobs doctest-torch doctest-slow \
-	doctest-unfixed browser-test cloud-test paste-test package-test compat-test sweep chaos bench \
-	html serve
+	doctest-unfixed browser-test cloud-test gpu-test paste-test package-test compat-test sweep chaos \
+	bench html serve
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -65,6 +65,10 @@ package-test: .venv/programs.ok ## Follow the install, cluster and hosting steps
 
 cloud-test: .venv/azurite.ok .venv/programs.ok ## Test az:// against Azurite. Needs npm
 	$(RUN) $(BIN)/pytest tests/unit -k "[az or az]" --azure
+
+gpu-test: .venv/torch.ok ## Cause real CUDA faults. Needs one GPU that nothing else uses
+	$(UV) --python .venv/torch --group test
+	$(RUN) .venv/torch/bin/pytest tests/on_gpu $(ARGS)
 
 compat-test: .venv/programs.ok ## Test the library on the oldest Ray and on Python 3.13
 	$(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) .venv/compat
