@@ -137,13 +137,14 @@ def flags():
 
 def test_the_second_job_catches_up_after_a_repair_of_the_first():
     start_over(["a", "a long one", "b"])
-    next(Path("lengths").glob("*.parquet")).unlink()
-    rowmark.repair("lengths")
-    load(CHAIN)
-    assert len(flags()) == 2
-    rowmark.run("reviews.parquet", measure, "lengths")
-    load(CHAIN)
-    assert flags() == [False, True, False]
+    for finished in [2, 3]:  # The second repair replaces a file that the second job has read.
+        next(Path("lengths").glob("*.parquet")).unlink()
+        rowmark.repair("lengths")
+        load(CHAIN)
+        assert len(flags()) == finished
+        rowmark.run("reviews.parquet", measure, "lengths")
+        load(CHAIN)
+        assert flags() == [False, True, False]
 
 
 def test_the_second_job_keeps_its_results_until_it_starts_over_too():
