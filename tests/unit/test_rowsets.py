@@ -82,9 +82,18 @@ def test_large_digest_sets_merge_in_order_and_without_repeats():
 @pytest.mark.parametrize("order", [np.sort, np.asarray])
 def test_a_large_digest_set_finds_many_keys_in_any_order(order):
     pool = np.frombuffer(np.random.default_rng(0).bytes(16 * 9 * SEARCH_AT_ONCE), DIGEST)
-    pool = np.concatenate([pool, as_digests(range(3 * SEARCH_AT_ONCE))])
+    pool = np.concatenate([pool, as_digests(range(1500))])
     members, asked = pool[::2], order(np.concatenate([pool[::3], pool[::5]]))
     assert row_set(members).contains(asked).tolist() == np.isin(asked, members).tolist()
+
+
+@pytest.mark.parametrize("size", [1, 254, 255, 256, 65535])
+def test_a_digest_set_finds_its_last_key_and_nothing_beyond(size):
+    pool = np.sort(np.frombuffer(np.random.default_rng(0).bytes(16 * size), DIGEST))
+    beyond = np.frombuffer(b"\xff" * 16, DIGEST)
+    checklist = Checklist(row_set(pool))
+    assert checklist.tick(row_set(np.append(pool, beyond)))[0].keys().tolist() == beyond.tolist()
+    assert checklist.ticked(row_set(np.append(pool, beyond))).keys().tolist() == pool.tolist()
 
 
 def test_a_dense_range_takes_a_few_bytes():

@@ -20,15 +20,15 @@ class Checklist:
         """Return those of the rows that have a tick."""
         if rows and self.rows and isinstance(self.rows, Digests):
             at, found = self.rows.find(rows.keys())
-            return Digests(rows.keys()[found & self._ticks[at]])
+            return Digests(rows.keys()[found & self._ticks.take(at, mode="clip")])
         return self._ticked_ranges.overlap(rows)
 
     def tick(self, rows: RowSet) -> tuple[RowSet, int]:
         """Return the rows that aren't on the list, and the number of new ticks."""
         if rows and self.rows and isinstance(self.rows, Digests):
             at, found = self.rows.find(rows.keys())
-            fresh = int(found.sum() - self._ticks[at[found]].sum())
-            self._ticks[at[found]] = True
+            fresh = int(np.count_nonzero(~self._ticks.take(at := at[found])))
+            self._ticks[at] = True
             return Digests(rows.keys()[~found]), fresh
         known = rows & self.rows if self.rows else EMPTY
         unticked = known - self._ticked_ranges.overlap(known)

@@ -118,7 +118,7 @@ class Checkpoint:
         blobs = self.store.each(self.store.read, by_file)
         for parts, blob in zip(by_file.values(), blobs, strict=True):
             for part, (_, offset, length, expected) in parts:
-                data = (blob or b"")[offset : offset + length]
+                data = memoryview(blob or b"")[offset : offset + length]
                 yield part, decode(data) if checksum(data) == expected else None
 
     def read_part(self, name: str) -> bytes:

@@ -17,7 +17,7 @@ Keys = NDArray[Any]
 Mask = NDArray[np.bool_]
 DIGEST = np.dtype("S16")
 MERGE_AT_ONCE = 1 << 18
-SEARCH_AT_ONCE = 512
+SEARCH_AT_ONCE = 1 << 15  # Few enough that what they touch stays in the CPU's cache.
 _TOP = np.iinfo(np.uint64).max
 
 
@@ -93,20 +93,27 @@ class Digests:
         return self.find(keys)[1] if self else np.zeros(len(keys), bool)
 
     def find(self, keys: Keys) -> tuple[Keys, Mask]:
-        """Return each key's index in ``values``, and whether it is really there."""
-        # Integers compare several times faster than bytes, so search by the first half.
-        heads = _heads(keys)
-        at = np.minimum(_search(self.heads, heads), len(self) - 1)
-        nearest = self.values.take(at)
-        found = nearest == keys
-        twins = np.flatnonzero(~found & (_heads(nearest) == heads))  # The same first half.
-        at[twins] = np.minimum(np.searchsorted(self.values, keys[twins]), len(self) - 1)
-        found[twins] = self.values[at[twins]] == keys[twins]
+        """Return an index for each key, and whether ``values`` has the key there."""
+        if len(keys) > SEARCH_AT_ONCE:
+            places, masks = zip(*map(self.find, _slices(keys)), strict=True)
+            return np.concatenate(places), np.concatenate(masks)
+        buckets = _buckets(keys, len(self))
+        at, stop = self._starts.take(buckets), self._starts.take(buckets + 1)
+        found = _equal(self.values.take(at, mode="clip"), keys)
+        rest = np.flatnonzero(~found & (at + 1 < stop))
+        while len(rest):
+            at[rest] = step = at.take(rest) + 1
+            found[rest] = hit = _equal(self.values.take(step), keys.take(rest))
+            rest = rest.compress(~hit & (step + 1 < stop.take(rest)))
         return at, found
 
     @cached_property
-    def heads(self) -> Keys:
-        return _heads(self.values)
+    def _starts(self) -> Keys:
+        """Where each bucket starts. Digests are random, so a bucket holds about one."""
+        sizes = np.zeros(len(self) + 1, np.min_scalar_type(len(self) + 1))
+        for values in _slices(self.values):
+            np.add.at(sizes[1:], _buckets(values, len(self)), sizes.dtype.type(1))
+        return sizes.cumsum(dtype=sizes.dtype, out=sizes)
 
     def __and__(self, other: "RowSet") -> "Digests":
         return Digests(self.values[other.contains(self.values)])
@@ -122,20 +129,20 @@ RowSet = Ranges | Digests
 EMPTY = Ranges([], [])
 
 
-def _heads(digests: Keys) -> Keys:
-    return digests.view(">u8")[::2].astype(np.uint64)
+def _slices(keys: Keys) -> list[Keys]:
+    return np.array_split(keys, len(keys) // SEARCH_AT_ONCE + 1)
 
 
-def _search(ordered: Keys, keys: Keys) -> Keys:
-    """As ``searchsorted``. Sorted keys go a few at a time, which suits the CPU's cache."""
-    if len(keys) <= SEARCH_AT_ONCE or (keys[1:] < keys[:-1]).any():
-        return ordered.searchsorted(keys)
-    cuts = [*ordered.searchsorted(keys[::SEARCH_AT_ONCE]).tolist(), len(ordered)]
-    found = []
-    for number, (start, stop) in enumerate(pairwise(cuts)):
-        few = keys[number * SEARCH_AT_ONCE : (number + 1) * SEARCH_AT_ONCE]
-        found.append(start + ordered[start:stop].searchsorted(few))
-    return np.concatenate(found)
+def _buckets(digests: Keys, count: int) -> Keys:
+    """Give each digest one of ``count`` numbers, in the order of their first four bytes."""
+    heads: Keys = np.ascontiguousarray(digests).view(">u4")[::4]
+    return (heads * (count / 2**32)).astype(np.int64)
+
+
+def _equal(a: Keys, b: Keys) -> Mask:
+    """Compare digests half by half, since integers compare several times faster than bytes."""
+    halves = np.ascontiguousarray(a).view("u8") == np.ascontiguousarray(b).view("u8")
+    return np.asarray(halves[::2] & halves[1::2])
 
 
 def _expand(starts: Keys, counts: Keys) -> Keys:
@@ -154,9 +161,11 @@ def _join(first: Keys, reach: Keys) -> Ranges:
 
 
 def _sorted(digests: Keys, out: Keys | None = None) -> Keys:
-    """Sort in linear time. Digests are random, so four bytes settle nearly all of the order."""
-    pairs = np.ascontiguousarray(digests).view(">u2")
-    order = np.lexsort([pairs[1::8].astype("u2"), pairs[::8].astype("u2")])
+    """Sort by way of integers, which is far faster. Each holds a bucket, and then an index."""
+    bits = len(digests).bit_length()
+    order = _buckets(digests, 1 << (63 - bits)) << bits | np.arange(len(digests))
+    order.sort()
+    order &= (1 << bits) - 1
     ordered = digests.take(order, out=out, mode="clip")  # The default mode copies twice.
     ordered.sort(kind="stable")  # Little more than one pass, on values so nearly in order.
     return ordered
@@ -178,7 +187,7 @@ def _merged(arrays: list[Keys]) -> Keys:
 
 
 def _distinct(ordered: Keys) -> Digests:
-    fresh = np.append(True, ordered[1:] != ordered[:-1])
+    fresh = np.append(True, ~_equal(ordered[1:], ordered[:-1]))
     return Digests(ordered if fresh.all() else ordered[fresh])
 
 
@@ -218,7 +227,7 @@ def union(sets: Iterable[RowSet]) -> RowSet:
     return _join(first[order], np.maximum.accumulate(last[order]))
 
 
-def decode(data: bytes) -> RowSet:
+def decode(data: bytes | memoryview) -> RowSet:
     if data[:1] == b"D":
         return Digests(np.frombuffer(data, DIGEST, offset=1))
     edges = np.frombuffer(zlib.decompress(data[1:]), "<u8").cumsum()

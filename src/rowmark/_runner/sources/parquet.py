@@ -33,7 +33,7 @@ def scan(file: InputFile, reading: Reading, layout: Layout) -> Iterator[pa.Table
             every_column = parquet.schema_arrow.empty_table()
             identify(every_column, reading.id_columns, repr(file.url))  # Raises, and lists them.
         stored = [name for name in reading.id_columns if name in layout.schema.names]
-        for batch in parquet.iter_batches(1 << 18, columns=stored, use_threads=False):
+        for batch in parquet.iter_batches(1 << 16, columns=stored, use_threads=False):
             yield pa.Table.from_batches([batch])
 
 
