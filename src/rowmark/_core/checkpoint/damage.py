@@ -62,19 +62,18 @@ def _examine(checkpoint: Checkpoint, thorough: bool, follow: bool) -> Findings:
     if follow:
         checkpoint.refresh()
     found.entries = unreadable_entries(checkpoint)
-    for path in sorted(files):
+    parts = {VISIBLE.format(part.name): part for part in state.parts.values() if part.rows_out}
+    for path in sorted(files.keys() - parts.keys()):
         name = parse_name(path, VISIBLE)
         if name is None and path.lower().endswith(".parquet"):
             found.foreign.append(f"The output holds {path!r}, which this job didn't write")
         elif name and not any(name in s for s in (state.parts, state.forgotten, state.replaced)):
             found.parts[name] = f"The output holds {path}, but the log has lost its entry"
 
-    parts = [part for part in state.parts.values() if part.rows_out]
-    if any(not (f := files.get(VISIBLE.format(p.name))) or f.size != p.size for p in parts):
+    if any(not (f := files.get(path)) or f.size != part.size for path, part in parts.items()):
         files = output.files(STAGING) | output.files(skip=is_hidden)
     touched = []
-    for part in parts:
-        path = VISIBLE.format(part.name)
+    for path, part in parts.items():
         file = files.get(STAGED.format(part.name)) or files.get(path)  # Its copy may be pending.
         if file is None:
             found.parts[part.name] = f"Part {path} is missing"

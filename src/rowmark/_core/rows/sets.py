@@ -27,13 +27,16 @@ class Ranges:
     def __init__(self, first: ArrayLike, last: ArrayLike) -> None:
         self.first: Keys = np.asarray(first, np.uint64)
         self.last: Keys = np.asarray(last, np.uint64)
-        self._size = int((self.last - self.first).sum()) + len(self.first)
+
+    @cached_property
+    def _size(self) -> int:
+        return int((self.last - self.first).sum()) + len(self.first)
 
     def __len__(self) -> int:
         return self._size
 
     def __bool__(self) -> bool:
-        return self._size > 0  # A complement has too many keys for len().
+        return len(self.first) > 0  # A complement has too many keys for len().
 
     def keys(self) -> Keys:
         return _expand(self.first, (self.last - self.first).astype(np.int64) + 1)
