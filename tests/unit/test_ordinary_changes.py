@@ -59,6 +59,20 @@ def test_a_chmod_keeps_a_token_valid():
         assert run_files(resume_from=jobs.token(refusal)).rows_skipped == 1
 
 
+def test_a_run_that_finished_nothing_hides_no_later_edit():
+    def stop(batch):
+        raise rowmark.StopJob("not today")
+
+    put("in/a", "old")
+    with pytest.raises(rowmark.StopJob):
+        rowmark.run(rowmark.files("in"), stop, "out")
+    run_files()
+    put("in/a", "new")
+    os.utime("in/a", (0, 0))
+    with pytest.raises(rowmark.JobChangedError, match="finished files changed"):
+        run_files()
+
+
 def test_a_chmod_of_a_large_parquet_file_reads_none_of_its_rows(monkeypatch):
     monkeypatch.setattr(parquet, "WHOLE_FILE_BYTES", 0)
     write("parquet", "in", range(8))

@@ -24,6 +24,7 @@ from rowmark._runner.sources.content import file_numbers
 from rowmark._runner.sources.input_file import InputFile
 from rowmark._text import logger, say
 
+Listing = dict[str, tuple[str, FileInfo]]  # The folder and the file that the log has for a path.
 MAX_FILE_BYTES = 1 << 30
 _REMEDY = (
     "finished files changed or moved, so check that the source is the right folder. To compute "
@@ -50,24 +51,22 @@ def pack_listing(files: list[InputFile]) -> str:
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def _logged(checkpoint: Checkpoint) -> dict[str, tuple[str, FileInfo]]:
-    """Return the folder and the file that the log has for each path."""
-    parsed = (json.loads(zlib.decompress(base64.b64decode(t))) for t in checkpoint.state.listings)
+def unpack_listings(listings: list[str]) -> Listing:
+    parsed = (json.loads(zlib.decompress(base64.b64decode(text))) for text in listings)
     return {info[0]: (folder, FileInfo(*info)) for files in parsed for folder, info in files}
 
 
-def stale_files(checkpoint: Checkpoint, files: list[InputFile]) -> list[InputFile]:
-    logged = _logged(checkpoint)
+def stale_files(logged: Listing, files: list[InputFile]) -> list[InputFile]:
     return [file for file in files if logged.get(file.info.name) != (file.store.url, file.info)]
 
 
 class FinishedFiles:
     """What the checkpoint has on the stale files, and on those that have left the source."""
 
-    def __init__(self, checkpoint: Checkpoint, files: list[InputFile]) -> None:
-        self._stale = stale_files(checkpoint, files)
+    def __init__(self, checkpoint: Checkpoint, logged: Listing, files: list[InputFile]) -> None:
+        self._stale = stale_files(logged, files)
         self._last_commit = checkpoint.state.last_commit or 0
-        self._logged = {path: info for path, (_, info) in _logged(checkpoint).items()}
+        self._logged = {path: info for path, (_, info) in logged.items()}
         paths = [file.info.name for file in self._stale]
         left = set(self._logged).union(*map(_endings, paths)) - {file.info.name for file in files}
         self._hashes = _finished(checkpoint, [*left, *paths])

@@ -21,6 +21,7 @@ from rowmark._runner.sources.finished_files import (
     path_ids,
     read_whole,
     stale_files,
+    unpack_listings,
 )
 from rowmark._runner.sources.input_file import READ_BYTES, InputFile, listing_digest
 from rowmark._runner.sources.keyed import KeyedRows, with_ids
@@ -81,18 +82,20 @@ class WholeFiles(Source):
         self.samples = [(files[0].store, files[0].info.name)]
 
     def changes(self, checkpoint: Checkpoint) -> list[str]:
-        self._ids.distinct()
-        if not checkpoint.state.parts or self.is_as_logged(checkpoint):
+        self._rows, state = self._ids.distinct(), checkpoint.state
+        # With no finished row, the start of this run voids the listings.
+        logged = unpack_listings(state.listings if state.rows_finished else [])
+        self._stale = stale_files(logged, self._files)
+        if not state.parts or not self._stale:
             return []
-        return FinishedFiles(checkpoint, self._files).changes()
+        return FinishedFiles(checkpoint, logged, self._files).changes()
 
     def is_as_logged(self, checkpoint: Checkpoint) -> bool:
-        return not stale_files(checkpoint, self._files)
+        return not self._stale
 
     def plan(self, checkpoint: Checkpoint, admit: Admit) -> tuple[Plan, list[Piece]]:
-        stale = stale_files(checkpoint, self._files)
-        entry = Plan(None, listing=pack_listing(stale) if stale else None)
-        unfinished = admit(self._ids.kind, self._ids.distinct()).contains(self._ids.keys)
+        entry = Plan(None, listing=pack_listing(self._stale) if self._stale else None)
+        unfinished = admit(self._ids.kind, self._rows).contains(self._ids.keys)
         return entry, list(self._pieces(list(compress(self._files, unfinished))))
 
     def ids(self) -> Generator[Ids, None, None]:
