@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ import jobs
 import numpy as np
 import pyarrow as pa
 import pytest
+from msgspec.structs import replace
 from proxy import proxy
 from s3_server import BUCKET, S3Server
 
@@ -22,55 +24,90 @@ import rowmark
 from rowmark._core.checkpoint.checkpoint import Checkpoint
 from rowmark._core.checkpoint.commit import Committer
 from rowmark._core.checkpoint.damage import finished_rows
-from rowmark._core.checkpoint.entries import Commit, Part, Start
-from rowmark._core.checkpoint.names import STAGED, unique_name
-from rowmark._core.checkpoint.stage import Receipt
+from rowmark._core.checkpoint.entries import FORMAT, Commit, Part, Start, pack_schema
+from rowmark._core.checkpoint.names import STAGED, VISIBLE, unique_name
+from rowmark._core.checkpoint.snapshot import EVERY, save_if_due
+from rowmark._core.checkpoint.stage import Receipt, stage
 from rowmark._core.rows.sets import DIGEST, Ranges, row_set
 from rowmark._core.storage import is_hidden, open_store
 from rowmark._runner.driver.driver import publishing_threads
 
 PART_ROWS, GROUP = 10_000, 10
+LINKS = 50_000  # ext4 allows 65,000 links to a file.
+JOB = {"id_column": ["id"], "version": None, "fn": "rowmark.open"}
 
 
 def begin(output, options=None):
     checkpoint = Checkpoint.claim(output, None, options)
-    checkpoint.append(Start({}, checkpoint.output.url))
+    checkpoint.append(Start(JOB, checkpoint.output.url, FORMAT))
     return checkpoint
 
 
 def part_rows(index, strings, random):
+    """Integer IDs and positions have the same kind of set. These have a gap every million rows."""
     if strings:
         return row_set(np.frombuffer(random.bytes(16 * PART_ROWS), DIGEST))
     first = (index // 100 << 40) + index % 100 * PART_ROWS
     return Ranges([first], [first + PART_ROWS - 1])
 
 
+@cache
 @mock.patch("os.fsync", lambda descriptor: None)  # Only the reading counts.
-def write_log(output, parts, strings):
-    if os.path.exists(output):
-        return
-    checkpoint, random = begin(output), np.random.default_rng(0)
-    for group in random.permutation(parts).reshape(-1, GROUP).tolist():
-        saved = checkpoint.save_rows([part_rows(index, strings, random) for index in group])
-        entry = [
-            Part(unique_name("part", 0), 1, "0" * 32, "0" * 32, PART_ROWS, 0, r) for r in saved
-        ]
-        checkpoint.append(Commit("string" if strings else "position", entry))
+def write_log(parts, strings):
+    """Return an output whose log has this many parts. All describe the same tiny file."""
+    output, random = os.path.abspath(f"log-{parts}-{strings}"), np.random.default_rng(0)
+    checkpoint, table = begin(output), pa.table({"n": [0]})
+    tiny, schema = stage(table, open_store(f"{output}-part"), 0), pack_schema(table.schema)
+
+    def save_if_late(store, state, last):  # A later snapshot deletes each of the others.
+        if last.number >= parts // GROUP * 7 // 8 - EVERY:
+            save_if_due(store, state, last)
+
+    with mock.patch("rowmark._core.checkpoint.checkpoint.save_if_due", save_if_late):
+        for group in random.permutation(parts).reshape(-1, GROUP).tolist():
+            saved = checkpoint.save_rows([part_rows(index, strings, random) for index in group])
+            entry = [
+                replace(tiny, name=unique_name("part", 0), rows_in=PART_ROWS, rows=rows)
+                for rows in saved
+            ]
+            checkpoint.append(Commit("string" if strings else "integer", entry, schema))
+            schema = None
+    return output
+
+
+@cache
+def write_output(parts):
+    """Give each part of a log its file, as a hard link."""
+    output = write_log(parts, False)
+    (tiny,) = Path(f"{output}-part").rglob("*.staged")
+    for number, name in enumerate(Checkpoint.of(output, None, "state").state.parts):
+        if number % LINKS == 0:
+            original = shutil.copy2(tiny, f"{tiny}-{number}")  # Its time is its ETag.
+        os.link(original, f"{output}/{VISIBLE.format(name)}")
+    return output
 
 
 def load(output):
-    start = time.perf_counter()
-    rows = finished_rows(Checkpoint.of(output, None, "state"))
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return {"seconds": time.perf_counter() - start, "peak_mib": peak >> 10, "rows": len(rows)}
+    return len(finished_rows(Checkpoint.of(output, None, "state")))
+
+
+def resume(output):
+    """Stop where the caller's loop would begin, as a kill would."""
+    job = rowmark.open(output, config=rowmark.CheckpointConfig(id_column="id"))
+    new = job.__enter__().unfinished({"id": [0, -1]})
+    assert new == {"id": [-1]}
+    return rowmark.status(output).rows_finished
+
+
+def in_new_process(call, output, parts):
+    result = json.loads(subprocess.check_output([sys.executable, __file__, call.__name__, output]))
+    assert result["rows"] == parts * PART_ROWS
+    return result
 
 
 def loading_trials():
-    def run(name, parts, strings, index):
-        write_log(name, parts, strings)
-        result = json.loads(subprocess.check_output([sys.executable, __file__, name]))
-        assert result["rows"] == parts * PART_ROWS
-        return result
+    def run(parts, strings, index):
+        return in_new_process(load, write_log(parts, strings), parts)
 
     sizes = {
         "100M positions, 10,000 parts": (10_000, False),
@@ -78,15 +115,23 @@ def loading_trials():
         "5M string IDs, 500 parts": (500, True),
         "50M string IDs, 5,000 parts": (5000, True),
     }
-    return {name: partial(run, name, *size) for name, size in sizes.items()}
+    return {name: partial(run, *size) for name, size in sizes.items()}
+
+
+def starting_trials():
+    def run(parts, index):
+        result = in_new_process(resume, write_output(parts), parts)
+        return result | {"microseconds_per_part": 1e6 * result["seconds"] / parts}
+
+    return {f"{parts:,} parts": partial(run, parts) for parts in (100_000, 1_000_000)}
 
 
 def status_trials():
     def run(parts, index):
-        write_log(f"status-{parts}", parts, False)
+        output = write_log(parts, False)
         start = time.perf_counter()
         for _ in range(10):
-            assert rowmark.status(f"status-{parts}").rows_finished == parts * PART_ROWS
+            assert rowmark.status(output).rows_finished == parts * PART_ROWS
         return {"seconds": (time.perf_counter() - start) / 10}
 
     return {f"{parts:,} parts": partial(run, parts) for parts in (10_000, 1_000_000)}
@@ -170,4 +215,8 @@ def committing_trials():
 
 
 if __name__ == "__main__":
-    print(json.dumps(load(sys.argv[1])))
+    began = time.perf_counter()
+    rows = {"load": load, "resume": resume}[sys.argv[1]](sys.argv[2])
+    seconds = time.perf_counter() - began
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    print(json.dumps({"seconds": seconds, "peak_mib": peak >> 10, "rows": rows}))
