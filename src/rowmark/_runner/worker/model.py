@@ -13,11 +13,12 @@ import pyarrow as pa
 from rowmark._errors import SchemaError, StopJob
 from rowmark._runner.messages import ModelSpec
 from rowmark._runner.sources.keyed import Data, Row
+from rowmark._runner.worker.deferred import Deferred
 from rowmark._runner.worker.preprocess import ROWS_ON_ONE_THREAD, share_memory
 from rowmark._runner.worker.to_batch import preprocessed, to_batch, to_result, unchanged
 from rowmark._text import printable
 
-Result: TypeAlias = pa.Table | Row
+Result: TypeAlias = pa.Table | Deferred
 
 
 class Raised(Exception):

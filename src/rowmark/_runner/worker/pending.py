@@ -2,29 +2,22 @@
 
 from dataclasses import replace
 from math import inf
-from sys import getsizeof
 
 import numpy as np
 import pyarrow as pa
 
 from rowmark._core.checkpoint.stage import PART_BYTES, PendingPart, Receipt
-from rowmark._core.rows.results import to_table
 from rowmark._core.rows.sets import EMPTY, Keys, Ranges, ranges_of, row_set, union
 from rowmark._core.storage import Store
 from rowmark._errors import SchemaError
 from rowmark._runner.messages import Orders, Staged
 from rowmark._runner.sources.content import add_sums
-from rowmark._runner.sources.keyed import KeyedRows, Row
+from rowmark._runner.sources.keyed import KeyedRows
+from rowmark._runner.worker.deferred import Deferred
 from rowmark._runner.worker.model import Result
 
 SUM_UP_ROWS = 1 << 16
-_HOLDS_EVERY = {  # Types that hold every value of a Python class, so no later row can misfit.
-    str: (pa.string(), pa.large_string()),
-    bytes: (pa.binary(), pa.large_binary()),
-    int: (pa.int64(),),
-    float: (pa.float64(),),
-    bool: (pa.bool_(),),
-}
+CONVERT_BYTES = 4 << 20
 
 
 class WorkerPart:
@@ -32,43 +25,42 @@ class WorkerPart:
 
     def __init__(self, schema: pa.Schema | None, declared: pa.Schema | None) -> None:
         self.results = PendingPart(schema, declared)
-        self.rows = self._plain_bytes = 0
-        self._plain: list[Row] = []  # Of the same keys and classes, so they convert together.
-        self._plain_shape: list[object] = []
+        self.rows = self._deferred_bytes = 0
+        self._deferred: list[Deferred] = []
+        self._fitting_form: object = None  # Any result of this form fits the schema.
         self._recent: list[tuple[Keys, Keys, Keys | None]] = []  # Keys, positions and hashes.
         self._positions = EMPTY
         self._content: dict[int, int] = {}
 
     @property
     def size(self) -> int:
-        return self.results.size + self._plain_bytes + 16 * self.rows
+        return self.results.size + self._deferred_bytes + 16 * self.rows
 
     def add(self, rows: KeyedRows, results: list[Result]) -> None:
-        row = results[0] if len(results) == 1 else None
-        shape = [*row, *map(type, row.values())] if isinstance(row, dict) else []
-        if isinstance(row, dict) and shape == self._plain_shape:
-            self._plain.append(row)
-            self._plain_bytes += sum(map(getsizeof, [row, *row.values()]))
+        only = results[0] if len(results) == 1 and isinstance(results[0], Deferred) else None
+        if only and only.form == self._fitting_form:
+            self._deferred.append(only)
+            self._deferred_bytes += only.size
         else:
-            self._convert_plain_rows()
+            self._convert_deferred()
             source = getattr(rows.data, "schema", None)
-            tables = (to_table([r], source) if isinstance(r, dict) else r for r in results)
+            tables = (r.table([], source) if isinstance(r, Deferred) else r for r in results)
             self.results.add(EMPTY, tables)
-            self._plain_shape = shape if isinstance(row, dict) and self._holds_any_like(row) else []
+            fits = only and only.always_fits(self.results.schema)
+            self._fitting_form = only.form if only and fits else None
         self._recent.append((rows.keys, rows.positions, rows.hashes))
         self.rows += len(rows)
         if self.rows - len(self._positions) >= SUM_UP_ROWS:
             self.positions()
 
-    def _holds_any_like(self, row: Row) -> bool:
-        assert self.results.schema is not None
-        kinds = ((self.results.schema.field(name).type, value) for name, value in row.items())
-        return all(value is None or kind in _HOLDS_EVERY[type(value)] for kind, value in kinds)
-
-    def _convert_plain_rows(self) -> None:
-        if self._plain:
-            self.results.add(EMPTY, [pa.Table.from_pylist(self._plain)])
-        self._plain, self._plain_bytes = [], 0
+    def _convert_deferred(self) -> None:
+        """Convert a few megabytes at a time, so that the copies take little memory."""
+        while self._deferred:
+            count = CONVERT_BYTES // self._deferred[0].size + 1
+            first, *others = self._deferred[:count]
+            del self._deferred[:count]
+            self.results.add(EMPTY, [first.table(others, None)])
+        self._deferred_bytes = 0
 
     def positions(self) -> Ranges:
         """Reduce the recent rows to sets and sums, while they are still in the CPU's cache."""
@@ -82,11 +74,11 @@ class WorkerPart:
         return self._positions
 
     def table(self) -> pa.Table | None:
-        self._convert_plain_rows()
+        self._convert_deferred()
         return self.results.table()
 
     def stage(self, output: Store, epoch: int) -> Receipt:
-        self._convert_plain_rows()
+        self._convert_deferred()
         self.positions()
         return replace(self.results.stage(output, epoch), content=self._content)
 

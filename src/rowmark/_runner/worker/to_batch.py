@@ -1,8 +1,7 @@
 """From input rows to the batch that ``fn`` takes, and from what it returns to a result."""
 
-import re
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +15,12 @@ from rowmark._errors import InputError
 from rowmark._runner.messages import BatchFormat
 from rowmark._runner.sources.json_rows import with_a_column
 from rowmark._runner.sources.keyed import Data, Row
+from rowmark._runner.worker.deferred import Deferred, deferred
 from rowmark._runner.worker.preprocess import Prepared, copied
 
 # Arrow turns a list of numbers, or of these, into an array with no value changed.
 _LISTED = {pa.bool_(), pa.null(), pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_FLAT = {kind.id for kind in (pa.int64(), pa.float64(), *_LISTED)}  # The commonest, told quickly.
 
 
 def preprocessed(
@@ -97,6 +97,8 @@ def _to_pandas(array: pa.Array) -> object:
 
 def to_numpy(array: pa.Array) -> NDArray[Any]:
     kind = array.type
+    if kind.id in _FLAT:
+        return to_flat_numpy(array)
     if isinstance(kind, pa.FixedShapeTensorType):
         return to_tensors(array)
     if pa.types.is_dictionary(kind):
@@ -136,25 +138,7 @@ def unchanged(data: Data) -> pa.Table:
     return to_table(with_a_column(data), getattr(data, "schema", None))
 
 
-def to_result(result: object, data: Data, batch_format: BatchFormat) -> pa.Table | Row:
-    if batch_format == "row" and _can_wait(result):
-        return dict(result)  # fn may fill the same dict again.
+def to_result(result: object, data: Data, batch_format: BatchFormat) -> pa.Table | Deferred:
+    if waiting := deferred(result, is_row=batch_format == "row"):
+        return waiting
     return to_table(result, getattr(data, "schema", None), batch_format)
-
-
-def _can_wait(row: object) -> TypeGuard[Row]:
-    """Say whether a row's values can't change, and their classes decide their types.
-
-    Arrow takes as long to convert one row as a hundred, so such rows convert together.
-    """
-    if type(row) is not dict or not row:
-        return False
-    return all(type(key) is str and _is_scalar(value) for key, value in row.items())
-
-
-def _is_scalar(value: object) -> bool:
-    if type(value) is str:
-        return value.isascii() or not _SURROGATE.search(value)
-    if type(value) is int:
-        return -(2**63) <= value < 2**63
-    return value is None or type(value) in (bool, float, bytes)
