@@ -2,14 +2,11 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
 from ray.data import Dataset
-from ray.data.block import BlockAccessor
 from ray.data.dataset import MaterializedDataset
 
 from rowmark._core.checkpoint.checkpoint import Checkpoint
@@ -18,9 +15,10 @@ from rowmark._core.rows.keys import Ids, identify
 from rowmark._core.rows.sets import ranges_of, row_set
 from rowmark._errors import PipelineError
 from rowmark._runner.ray.actor import share
+from rowmark._runner.ray.blocks import keyed
 from rowmark._runner.ray.cluster import borrowed
 from rowmark._runner.sources.base import Admit, Piece, Source
-from rowmark._runner.sources.keyed import KeyedRows, refuse_duplicates, with_ids
+from rowmark._runner.sources.keyed import KeyedRows, refuse_duplicates
 
 IN_DRIVER_BYTES = 256 << 20
 _SETTINGS = {
@@ -38,14 +36,6 @@ def quiet(dataset: Dataset) -> Dataset:
     for name, value in _SETTINGS.items():
         setattr(dataset.context, name, value)
     return dataset
-
-
-def as_table(block: Any) -> pa.Table:
-    return block if isinstance(block, pa.Table) else BlockAccessor.for_block(block).to_arrow()
-
-
-def keyed(table: pa.Table, ids: Ids, first: int) -> KeyedRows:
-    return with_ids(table, ids, np.arange(first, first + len(table), dtype=np.uint64))
 
 
 def apply(pipeline: Callable[[Dataset], Dataset], rows: Dataset) -> Dataset:

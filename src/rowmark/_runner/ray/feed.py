@@ -19,13 +19,14 @@ from ray.data import Dataset
 from rowmark._core.checkpoint.log import checksum
 from rowmark._core.rows.keys import identify
 from rowmark._core.rows.sets import EMPTY, Keys, RowSet, row_set, union
-from rowmark._errors import IdError, PipelineError, RowmarkError
+from rowmark._errors import PipelineError, RowmarkError
 from rowmark._runner.driver.checks import ONE_FOR_ONE
 from rowmark._runner.driver.engine import Block, Fed, FeedSpec
 from rowmark._runner.ray.actor import StoredRows, lost_block
-from rowmark._runner.ray.dataset import apply, as_table, keyed, quiet, show_only_warnings
+from rowmark._runner.ray.blocks import decode, ids_of
+from rowmark._runner.ray.dataset import apply, quiet, show_only_warnings
 from rowmark._runner.sources.base import ChunkLost, Piece, Unreadable
-from rowmark._runner.sources.keyed import KeyedRows, refuse_duplicates
+from rowmark._runner.sources.keyed import refuse_duplicates
 from rowmark._text import printable
 
 TRIAL_ROWS = 256
@@ -120,14 +121,14 @@ class RowmarkFeeder:
         for bundle in dataset.iter_internal_ref_bundles():
             for reference in bundle.block_refs:
                 try:
-                    kind, keys, text = ray.get(_ids_of.remote(reference, names))
+                    kind, keys, text = ray.get(ids_of.remote(reference, names))
                 except ray.exceptions.RayTaskError:
                     raise
                 except ray.exceptions.RayError as error:
                     raise lost_block(error) from None
                 if len(keys):
-                    decode = partial(_decode, names, self._position, checksum(keys.tobytes()))
-                    yield Block(StoredRows(reference, decode), self._position, kind, keys, text)
+                    read = partial(decode, names, self._position, checksum(keys.tobytes()))
+                    yield Block(StoredRows(reference, read), self._position, kind, keys, text)
                     self._position += len(keys)
 
     def _explained(self, error: Exception) -> Exception:
@@ -145,13 +146,6 @@ class RowmarkFeeder:
             "which ends the job whatever max_failed_rows says. To fail only the row at fault, move "
             f"that step into preprocess.\n\n{type(error).__name__}: {text}"
         )
-
-
-def _decode(names: Sequence[str], first: int, expected: str, block: object) -> KeyedRows:
-    ids = identify(table := as_table(block), names)
-    if checksum(ids.keys.tobytes()) != expected:
-        raise ChunkLost("Ray rebuilt a lost block with other rows")
-    return keyed(table, ids, first)
 
 
 def _without(data: pa.Table, keys: Keys, skip: Skip) -> Iterator[pa.Table]:
@@ -176,15 +170,3 @@ def _drop_finished(
     if tell is not None:
         ray.get(tell.saw.remote(ids.kind, rows))
     yield from _without(table, ids.keys, skip)
-
-
-@ray.remote(num_cpus=0)
-def _ids_of(block: object, names: Sequence[str]) -> tuple[str, Keys, str]:
-    if not len(table := as_table(block)):
-        return "", np.empty(0, np.uint64), ""
-    try:
-        ids = identify(table, names, where="The pipeline's output")
-    except IdError as error:
-        cause = str(error).partition(". ")[0]
-        raise PipelineError(f"{cause}. A pipeline must keep the IDs as they are.") from None
-    return ids.kind, ids.keys, ids.names()
