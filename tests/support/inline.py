@@ -39,6 +39,9 @@ class InlineEngine:
     def capacity(self, *, feeding: bool) -> Capacity:
         return Capacity(self.room, self.room)
 
+    def ask_for_nodes(self, wanted: int, present: int) -> None:
+        """The room is fixed."""
+
     def start(self, worker: int, spec: WorkerSpec, avoid: str = "") -> None:
         self.residents[worker] = Resident(Worker(spec, self.now, lambda rows: rows))
 

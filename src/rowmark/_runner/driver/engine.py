@@ -59,7 +59,7 @@ Event = Updated | Died | Draining | Fed
 
 class Capacity(NamedTuple):
     room: int  # Workers that fit the cluster as it is now.
-    requests: int  # Workers to ask for. The autoscaler sees those that don't fit.
+    requests: int  # Workers to start: those that fit, but at least one, and as ``compute`` says.
     shortage: str = ""  # Such as "1 GPU; the cluster has none".
     is_full: bool = False  # A kind of resource that workers hold has run out.
 
@@ -73,6 +73,9 @@ class Engine(Protocol):
     def now(self) -> float: ...
 
     def capacity(self, *, feeding: bool) -> Capacity: ...
+
+    def ask_for_nodes(self, wanted: int, present: int) -> None:
+        """Tell an autoscaler that the job could use ``wanted`` workers in place of ``present``."""
 
     def start(self, worker: int, spec: WorkerSpec, avoid: str = "") -> None:
         """Ask for a worker, if possible not on that node. It answers orders once it has a node."""

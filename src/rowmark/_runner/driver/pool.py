@@ -12,9 +12,10 @@ from rowmark._core.rows.sets import span, union
 from rowmark._errors import ModelError, RowmarkError
 from rowmark._runner.driver.checks import FeedChecks, MultipliedRows
 from rowmark._runner.driver.commits import Commits
-from rowmark._runner.driver.engine import Died, Draining, Engine, Event, Fed, Updated
+from rowmark._runner.driver.engine import Capacity, Died, Draining, Engine, Event, Fed, Updated
 from rowmark._runner.driver.failed_rows import Cause, FailedRows
 from rowmark._runner.driver.faults import Faults
+from rowmark._runner.driver.growth import Pace
 from rowmark._runner.driver.progress import Progress
 from rowmark._runner.driver.schedule import Schedule
 from rowmark._runner.driver.signals import catching_signals
@@ -42,6 +43,7 @@ class Pool:
         self._commits = Commits(self._committer, spec, failed)
         self._faults, self._watch = Faults(spec, failed), Watch(config, engine.now())
         self._schedule = Schedule(spec.model, self._faults.suspects)
+        self._pace, self._capacity = Pace(), Capacity(0, 0)
         self._workers: dict[int, WorkerState] = {}
         self._node_to_avoid = ""
         self._feeding = self._pulling = False
@@ -63,8 +65,10 @@ class Pool:
                     workers, now = list(self._workers.values()), self._engine.now()
                     rows = len(self._committer.finished) + sum(len(w.update.held) for w in workers)
                     progress.update(rows)
-                    capacity = self._engine.capacity(feeding=self._feeding)
-                    heartbeat.beat = beat(workers, capacity, rows, now)
+                    heartbeat.beat = beat(workers, self._capacity, rows, now)
+                    # Of a Dataset's unknown length, assume that as much remains as has come.
+                    total = progress.total or len(self._accounting.admitted) + rows * self._feeding
+                    self._ask_for_nodes(total - rows)
                 self._commits.commit(self._engine.now(), is_last=True)
         finally:
             self._engine.close()
@@ -133,6 +137,7 @@ class Pool:
 
     def _on_update(self, worker: WorkerState, update: Update) -> None:
         now, before = self._engine.now(), worker.update
+        self._pace.add(worker, update, now)
         worker.hear(update, now)
         if update.rows_finished > before.rows_finished:
             self._failed.has_success = True
@@ -209,7 +214,8 @@ class Pool:
 
     def _resize(self) -> None:
         """Follow the cluster while work remains, and release a worker with nothing left to do."""
-        now, capacity = self._engine.now(), self._engine.capacity(feeding=self._feeding)
+        self._capacity = self._engine.capacity(feeding=self._feeding)
+        now, capacity = self._engine.now(), self._capacity
         active = [worker for worker in self._workers.values() if not worker.ending]
         self._schedule.fit_batches(len(self._accounting.admitted), capacity.room)
         self._watch.say_if_waiting(active, capacity, now)
@@ -232,6 +238,13 @@ class Pool:
         elif idle and capacity.is_full and now - self._fed_at > self._starved_s:
             self._fed_at, self._starved_s = now, min(2 * self._starved_s, 8 * STARVED_S)
             self._release(idle)  # The feed may be waiting for their CPUs.
+
+    def _ask_for_nodes(self, rows_left: int) -> None:
+        """Ask only for workers that rows already wait for, and that would have enough to do."""
+        present, schedule = self._capacity.requests, self._schedule
+        deserved = self._pace.workers_deserved(rows_left, present, schedule.rows_at_once)
+        needed = 0 if self._error else schedule.workers_needed(list(self._workers.values()))
+        self._engine.ask_for_nodes(min(deserved, needed), present)
 
     def _release(self, workers: list[WorkerState]) -> None:
         for worker in workers:

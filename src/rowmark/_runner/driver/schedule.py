@@ -47,7 +47,7 @@ class Schedule:
     def workers_needed(self, workers: Sequence[WorkerState]) -> int:
         unstarted = self.rows_queued + sum(worker.rows_unstarted for worker in workers)
         busy = sum(worker.update.busy or worker.is_giving for worker in workers)
-        return busy + ceil(unstarted / self._rows_at_once)
+        return busy + ceil(unstarted / self.rows_at_once)
 
     def hand_out(self, workers: Sequence[WorkerState]) -> None:
         workers = [worker for worker in workers if worker.update.loaded and not worker.ending]
@@ -64,7 +64,7 @@ class Schedule:
             if pieces:
                 self.rows_queued -= sum(len(piece.todo) for piece in pieces)
                 worker.assign(pieces)
-        self._rebalance(workers, [w for w in needy if w.rows_unstarted < self._rows_at_once])
+        self._rebalance(workers, [w for w in needy if w.rows_unstarted < self.rows_at_once])
 
     def _rows_wanted(self, worker: WorkerState) -> int:
         """A worker whose exception awaits an answer needs a row that nothing suspects."""
@@ -84,9 +84,9 @@ class Schedule:
         full = [worker for worker in full if not worker.waiting & self._suspects.isolated]
         full.sort(key=lambda worker: worker.update.rows_spare, reverse=True)
         for taker, giver in zip(low, full, strict=False):
-            if taker.is_idle or giver.update.rows_spare >= 3 * self._rows_at_once:
+            if taker.is_idle or giver.update.rows_spare >= 3 * self.rows_at_once:
                 giver.orders.give = giver.is_giving = True
 
     @property
-    def _rows_at_once(self) -> int:
+    def rows_at_once(self) -> int:
         return self.batch_size * self._model.max_concurrency

@@ -79,9 +79,13 @@ class Cluster:
         self._free = ray.available_resources()
         self._seen_at = time.monotonic()
 
+    @property
+    def node_ids(self) -> list[str]:
+        return [node["NodeID"] for node in self._nodes]
+
     def is_alive(self, node: str) -> bool:
         self.refresh()
-        return any(other["NodeID"] == node for other in self._nodes)
+        return node in self.node_ids
 
     def other_node(self, avoid: str, taken: list[str]) -> str | None:
         """Return another node with room for a worker, given the nodes that our workers have."""
@@ -98,7 +102,7 @@ class Cluster:
         placement, needs = self._placement, self._needs
         nodes = [node["Resources"] for node in self._nodes if self._has_labels(node)]
         room = sum(map(self._room, nodes)) if needs else min(1, len(nodes))
-        requests = room + max(1, room // 4) * bool(needs or not room)
+        requests = max(1, room)
         if feeding and "CPU" in needs:  # Ray Data's own tasks need some.
             cpus = sum(node["Resources"].get("CPU", 0) for node in self._nodes)
             requests = min(requests, max(1, int((cpus - max(1, cpus / 4)) / needs["CPU"])))

@@ -30,6 +30,7 @@ from rowmark._runner.ray.cluster import (
     wait_for,
     wait_for_exits,
 )
+from rowmark._runner.ray.demand import Demand
 from rowmark._runner.ray.placement import Placement
 from rowmark._runner.sources.base import ChunkLost, Piece
 
@@ -85,6 +86,7 @@ class RayEngine:
         self._placement, self._feed = placement, feed
         self.has_pipeline = feed.pipeline is not None
         self._cluster, self._drains = Cluster(placement), DrainProbe()
+        self._demand = Demand(placement)
         self._actors: dict[int, _Actor] = {}
         self._exiting: list[tuple[str, int, float]] = []  # Nodes, processes and times.
         self._feeder: ActorHandle[Any] | None = None
@@ -111,6 +113,10 @@ class RayEngine:
     def capacity(self, *, feeding: bool) -> Capacity:
         self._begin()
         return self._cluster.capacity(feeding=feeding)
+
+    def ask_for_nodes(self, wanted: int, present: int) -> None:
+        if self._placement.needs:
+            self._demand.update(wanted, present, self._cluster.node_ids)
 
     def _begin(self) -> None:
         if self._free_before is None:
@@ -195,6 +201,7 @@ class RayEngine:
         return events
 
     def close(self) -> None:
+        self._demand.withdraw()
         for worker in list(self._actors):
             self.kill(worker)
         if self._feeder is not None:

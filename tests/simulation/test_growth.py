@@ -1,0 +1,91 @@
+"""How many nodes a job asks for, on a simulated cluster whose nodes take a minute to boot."""
+
+import inline
+import jobs
+import pytest
+
+import rowmark
+
+BOOT_S = 60
+
+
+class Growing(inline.Engine):
+    """Each node holds one worker. ``seconds`` gives the time of a worker's call, by its number."""
+
+    def __init__(self, seconds):
+        super().__init__(room=1)
+        self.seconds, self.due = seconds, {}
+        self.boots, self.ready_at = [], None
+
+    def ask_for_nodes(self, wanted, present):
+        if self.ready_at is None and self.room < min(wanted, 100):
+            self.boots.append(min(wanted, 100))
+            self.ready_at = self.clock + BOOT_S
+        if self.ready_at is not None and self.clock >= self.ready_at:
+            self.room, self.ready_at = self.boots[-1], None
+
+    def take_steps(self, number):
+        worker = self.residents[number].worker
+        if number in self.due:
+            if self.clock < self.due[number][1]:
+                return False
+            worker.call(self.due.pop(number)[0])
+        if worker.can_load():
+            worker.load()
+        if worker.can_read():
+            worker.read()
+        if call := worker.next_to_call():
+            self.due[number] = call, self.clock + self.seconds(worker._calls.ended)
+            return True
+        return super().take_steps(number)
+
+    def events(self, timeout):
+        waits = [at - self.clock for _, at in self.due.values()]
+        return super().events(max(timeout, min(10, *waits, 10 if waits else 1)))
+
+
+def boots(monkeypatch, rows, seconds, fn=jobs.copy):
+    engine = inline.install(monkeypatch, Growing(seconds))
+    config = jobs.config(commit_interval_s=3600)
+    source = jobs.write_input(rows=rows, files=1)
+    assert rowmark.run(source, fn, "out", config=config, batch_size=1).rows_processed == rows
+    return engine.boots
+
+
+def test_a_long_job_reaches_100_nodes_in_three_boots(monkeypatch):
+    assert boots(monkeypatch, 1000, lambda call: 40) == [5, 25, 100]
+
+
+def test_a_job_asks_for_no_more_nodes_than_have_two_minutes_of_work(monkeypatch):
+    assert 2 <= max(boots(monkeypatch, 100, lambda call: 4)) <= 3
+
+
+@pytest.mark.parametrize("first_call_s", [2, 90])
+def test_a_short_job_asks_for_no_node_even_if_its_first_call_compiles(monkeypatch, first_call_s):
+    assert boots(monkeypatch, 50, lambda call: 2 if call else first_call_s) == []
+
+
+def test_a_job_with_very_long_calls_asks_before_the_first_one_ends(monkeypatch):
+    engine = inline.install(monkeypatch, Growing(lambda call: 600))
+
+    def fn(batch):
+        rooms.append(engine.room)
+        return jobs.copy(batch)
+
+    rooms = []
+    rowmark.run(jobs.write_input(rows=20), fn, "out", config=jobs.config(), batch_size=1)
+    assert rooms[0] > 1
+
+
+def test_the_pauses_of_an_outage_bring_no_node(monkeypatch):
+    engine = inline.install(monkeypatch, Growing(lambda call: 0))
+
+    def fn(batch):
+        if batch["n"][0] >= 5 and engine.clock < 30:
+            raise ConnectionError("The service is down.")
+        return jobs.copy(batch)
+
+    config = jobs.config(max_failed_rows=100)
+    rowmark.run(jobs.write_input(rows=2000), fn, "out", config=config, batch_size=5)
+    assert engine.clock > 10
+    assert engine.boots == []
