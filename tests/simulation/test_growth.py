@@ -1,10 +1,18 @@
 """How many nodes a job asks for, on a simulated cluster whose nodes take a minute to boot."""
 
+from collections import defaultdict
+
 import inline
 import jobs
 import pytest
+import ray
 
 import rowmark
+from rowmark._runner.driver.growth import Pace
+from rowmark._runner.driver.worker_state import WorkerState
+from rowmark._runner.messages import Update
+from rowmark._runner.ray.cluster import Cluster
+from rowmark._runner.ray.placement import Placement
 
 BOOT_S = 60
 
@@ -89,3 +97,28 @@ def test_the_pauses_of_an_outage_bring_no_node(monkeypatch):
     rowmark.run(jobs.write_input(rows=2000), fn, "out", config=config, batch_size=5)
     assert engine.clock > 10
     assert engine.boots == []
+
+
+def test_workers_that_wait_for_rows_deserve_no_company():
+    pace, worker = Pace(), WorkerState(0, heard_at=0)
+
+    def hear(now, rows, busy):
+        update = Update(calls_ended=1 + rows, rows_finished=rows, busy=busy)
+        pace.add(worker, update, now)
+        worker.hear(update, now)
+        return pace.workers_deserved(10_000, 1, 1, now)
+
+    assert [hear(0, 0, True), hear(30, 30, False)] == [0, 5]
+    assert [hear(60, 30, True), hear(90, 60, True), hear(130, 100, True)] == [0, 0, 5]
+
+
+@pytest.mark.parametrize(
+    ("selector", "room"), [("a", 1), ("!a", 6), ("in(a,b)", 3), ("!in(a, b)", 4), ("c", 0)]
+)
+def test_only_nodes_with_the_labels_have_room(selector, room, monkeypatch):
+    labels = {1: {"kind": "a"}, 2: {"kind": "b"}, 4: {}}
+    nodes = [{"Alive": True, "Resources": {"CPU": n}, "Labels": labels[n]} for n in labels]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    monkeypatch.setattr(ray, "available_resources", dict)
+    placement = Placement(defaultdict(lambda: None, label_selector={"kind": selector}))
+    assert Cluster(placement).capacity(feeding=False).room == room

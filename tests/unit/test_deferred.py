@@ -1,5 +1,7 @@
 """Results that convert together give the output that each would give on its own."""
 
+from contextlib import suppress
+
 import jobs
 import numpy as np
 import pyarrow as pa
@@ -7,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowmark
+from rowmark._core.rows import results
 from rowmark._runner.worker import deferred, to_batch
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -67,3 +70,23 @@ def test_many_small_batches_take_few_conversions(monkeypatch):
         jobs.write_input(rows=1000), lambda b: b, "out", batch_size=5, columns=["n", "name"]
     )
     assert 0 < len(conversions) < 10
+
+
+@pytest.mark.parametrize("error", [MemoryError, pa.ArrowMemoryError])
+def test_a_conversion_that_runs_out_of_memory_loses_no_row(error, monkeypatch):
+    errors, copied = [error()], results._copied
+
+    def fail_once(values):
+        if len(values) > 10 and errors:
+            raise errors.pop()
+        return copied(values)
+
+    def fn(batch):  # A result of another form makes those before it convert.
+        return {"n": batch["n"].tolist() if batch["n"][0] == 50 else batch["n"]}
+
+    monkeypatch.setattr(results, "_copied", fail_once)
+    with suppress(RuntimeError):
+        rowmark.run(jobs.write_input(), fn, "out", batch_size=10)
+    rowmark.run("in", fn, "out", batch_size=10)
+    assert not errors
+    assert jobs.visible("out") == jobs.expected(jobs.copy, 100)

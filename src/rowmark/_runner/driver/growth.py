@@ -1,11 +1,14 @@
 """Decide how many workers the remaining rows deserve, from the pace of the workers so far."""
 
+from math import inf
+
 from rowmark._runner.driver.policy import UNANSWERED
 from rowmark._runner.driver.worker_state import WorkerState
 from rowmark._runner.messages import Update
 
 WORK_PER_WORKER_S = 120.0  # With less, the job would end before a new node had booted.
 MIN_SAMPLE_S = 3.0
+BUSY_FOR_S = 60.0  # After a worker has waited for rows, because then the source sets the pace.
 MAX_GROWTH = 5  # In one step. This bounds the cost of a wrong estimate.
 
 
@@ -13,6 +16,7 @@ class Pace:
     def __init__(self) -> None:
         self._seconds, self._rows = 0.0, 0
         self._timed: set[int] = set()
+        self._idle_at = -inf
 
     def add(self, worker: WorkerState, update: Update, now: float) -> None:
         """Count the time since the worker's last update, if it spent that time on ordinary calls.
@@ -21,15 +25,18 @@ class Pace:
         """
         before = worker.update
         is_long = update.oldest is not None and update.oldest.seconds > WORK_PER_WORKER_S
-        is_warm = bool(before.calls_ended) or is_long
-        if is_warm and not worker.is_idle and worker.health not in UNANSWERED:
+        if not before.calls_ended and not is_long:
+            return
+        if worker.is_idle:
+            self._idle_at = now
+        elif worker.health not in UNANSWERED:
             self._timed.add(worker.number)
             self._seconds += now - worker.heard_at
             self._rows += update.rows_finished - before.rows_finished
 
-    def workers_deserved(self, rows_left: int, workers: int, rows_at_once: int) -> int:
+    def workers_deserved(self, rows_left: int, workers: int, rows_at_once: int, now: float) -> int:
         """Count the calls in flight as finished, so that the estimate errs toward fewer nodes."""
-        if self._seconds <= MIN_SAMPLE_S * len(self._timed):
+        if self._seconds <= MIN_SAMPLE_S * len(self._timed) or now - self._idle_at < BUSY_FOR_S:
             return 0
         row_seconds = self._seconds / (self._rows + len(self._timed) * rows_at_once)
         return min(int(rows_left * row_seconds / WORK_PER_WORKER_S), MAX_GROWTH * workers)

@@ -68,7 +68,7 @@ class Pool:
                     heartbeat.beat = beat(workers, self._capacity, rows, now)
                     # Of a Dataset's unknown length, assume that as much remains as has come.
                     total = progress.total or len(self._accounting.admitted) + rows * self._feeding
-                    self._ask_for_nodes(total - rows)
+                    self._ask_for_nodes(total - rows, now)
                 self._commits.commit(self._engine.now(), is_last=True)
         finally:
             self._engine.close()
@@ -239,10 +239,10 @@ class Pool:
             self._fed_at, self._starved_s = now, min(2 * self._starved_s, 8 * STARVED_S)
             self._release(idle)  # The feed may be waiting for their CPUs.
 
-    def _ask_for_nodes(self, rows_left: int) -> None:
+    def _ask_for_nodes(self, rows_left: int, now: float) -> None:
         """Ask only for workers that rows already wait for, and that would have enough to do."""
         present, schedule = self._capacity.requests, self._schedule
-        deserved = self._pace.workers_deserved(rows_left, present, schedule.rows_at_once)
+        deserved = self._pace.workers_deserved(rows_left, present, schedule.rows_at_once, now)
         needed = 0 if self._error else schedule.workers_needed(list(self._workers.values()))
         self._engine.ask_for_nodes(min(deserved, needed), present)
 

@@ -119,9 +119,14 @@ class Cluster:
         return int(min(resources.get(name, 0) / need + 1e-9 for name, need in self._needs.items()))
 
     def _has_labels(self, node: Mapping[str, Any]) -> bool:
-        """Ray decides on any selector but a plain value."""
-        plain = {k: v for k, v in self._placement.labels.items() if not v.startswith(("!", "in("))}
-        return plain.items() <= dict(node.get("Labels", {})).items()
+        labels = node.get("Labels", {})
+        return all(_selects(text, labels.get(k)) for k, text in self._placement.labels.items())
+
+
+def _selects(selector: str, label: str | None) -> bool:
+    """Ray's selectors are ``a`` and ``in(a,b)``, each with or without ``!`` before it."""
+    values = selector.removeprefix("!").removeprefix("in(").removesuffix(")").split(",")
+    return (label in [value.strip() for value in values]) != selector.startswith("!")
 
 
 class DrainProbe:

@@ -115,8 +115,7 @@ class RayEngine:
         return self._cluster.capacity(feeding=feeding)
 
     def ask_for_nodes(self, wanted: int, present: int) -> None:
-        if self._placement.needs:
-            self._demand.update(wanted, present, self._cluster.node_ids)
+        self._demand.update(wanted, present, self._cluster.node_ids)
 
     def _begin(self) -> None:
         if self._free_before is None:

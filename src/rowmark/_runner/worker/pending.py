@@ -58,8 +58,8 @@ class WorkerPart:
         while self._deferred:
             count = CONVERT_BYTES // self._deferred[0].size + 1
             first, *others = self._deferred[:count]
-            del self._deferred[:count]
             self.results.add(EMPTY, [first.table(others, None)])
+            del self._deferred[:count]  # Only now: the part has their rows, whatever raises.
         self._deferred_bytes = 0
 
     def positions(self) -> Ranges:
