@@ -51,7 +51,7 @@ class TestRunIfItFits:
         assert run(lambda: ray.get_runtime_context().get_assigned_resources(), needs) == needs
 
     def test_needs_no_gpu_and_passes_arguments(self, run):
-        assert run(lambda a, b: a - b, {}, 5, 3) == 2
+        assert run(lambda a, b: (a - b, ray.get_gpu_ids()), {}, 5, 3) == (2, [])
 
     @pytest.mark.parametrize("needs", [{"CPU": 99}, {"memory": 1e13}, {"GPU": 1, "tpu": 1}])
     def test_fails_on_any_resource_that_no_node_has(self, run, needs):
