@@ -41,6 +41,7 @@ def new_machine(monkeypatch):
 def test_the_state_outlives_two_heads_and_another_cluster_does_not_see_it(new_machine):
     copied, redis, port = fix("tips/head", "def start_head"), free_port(), free_port()
     valkey = ["--port", str(redis), "--bind", "127.0.0.1", "--requirepass", PASSWORD]
+    valkey += ["--set-proc-title", "no"]  # A title erases the variable that the clean-up looks for.
     subprocess.Popen([PROGRAMS / "valkey-server", *valkey], stdout=subprocess.DEVNULL)
 
     def start_head(name, port=port):
