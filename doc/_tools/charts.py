@@ -2,7 +2,7 @@
 
 ``{chart} CASE MEASURE`` draws bars. The role ``{bench}`` gives one value, as ``CASE;NAME;MEASURE``,
 or the ratio between two contenders, as ``CASE;NAME/NAME;MEASURE``.
-``CASE;machine`` says where a case ran.
+``rounds`` and ``machine`` say how the benchmark ran.
 """
 
 import json
@@ -49,8 +49,8 @@ class Bench(SphinxRole):
         results = json.loads(RESULTS.read_text())
         if self.text == "rounds":
             return [nodes.Text(str(results["rounds"]))], []
-        if self.text.endswith(";machine"):
-            return [nodes.Text(results["machines"][self.text.removesuffix(";machine")])], []
+        if self.text == "machine":
+            return [nodes.Text("; and on ".join(sorted({*results["machines"].values()})))], []
         case, names, measure = " ".join(self.text.split()).split(";")
         first, *other = (results[case][name] for name in names.split("/"))
         text = f"{first[measure] / other[0][measure]:.2f}x" if other else figure(first[measure])

@@ -108,6 +108,38 @@ def many_calls():
     return rows / 256 * 0.1, time.time() - first.stat().st_mtime
 
 
+class TimeGaps:
+    """Takes 10 ms for a call, and saves the seconds inside its calls and between them."""
+
+    def __init__(self, make, result):
+        self.make, self.result, self.times = make, result, []
+
+    def __call__(self, batch):
+        self.times.append(time.perf_counter())
+        time.sleep(0.01)
+        result = self.make(batch)
+        self.times.append(time.perf_counter())
+        return result
+
+    def __del__(self):
+        spans = np.diff(self.times[2:-1])  # The first call is a warm-up.
+        Path(self.result).write_text(json.dumps([spans[::2].sum(), spans[1::2].sum()]))
+
+
+def between_calls(columns, make):
+    numbers = np.arange(256 * 600)
+    table = pa.table({"n": numbers, "text": [f"review {n}, which is fine" for n in numbers]})
+    pq.write_table(table.select(columns), "in.parquet")
+    ray.init("local", num_cpus=1, include_dashboard=False)
+    arguments = {"make": make, "result": os.path.abspath("gaps")}
+    rowmark.run("in.parquet", TimeGaps, "out", fn_constructor_kwargs=arguments)
+    return json.loads(Path("gaps").read_text())
+
+
+def _embed(batch):
+    return {"n": batch["n"], "embedding": np.ones((len(batch["n"]), 384), "f4")}
+
+
 def _in_a_new_process(*arguments):
     *arguments, _round = arguments
     folder = Path(tempfile.mkdtemp(dir="."))
@@ -115,6 +147,14 @@ def _in_a_new_process(*arguments):
     assert not result.returncode, result.stderr.decode()[-3000:]
     perfect, seconds = json.loads((folder / "result").read_text())
     return {"seconds": seconds, "percent": 100 * perfect / seconds}
+
+
+def between_calls_trials():
+    def run(name, index):
+        result = _in_a_new_process(name, index)
+        return {"seconds": result["seconds"], "percent": 1e4 / result["percent"]}
+
+    return {name: partial(run, name) for name in BETWEEN}
 
 
 def scheduling_trials():
@@ -127,7 +167,11 @@ def overlap_trials():
 
 
 OVERLAP = {"rowmark, slow storage": slow_storage, "rowmark, async calls": many_calls}
+BETWEEN = {
+    "numbers": partial(between_calls, ["n"], lambda batch: {**batch, "double": batch["n"] * 2}),
+    "text to embeddings": partial(between_calls, ["n", "text"], _embed),
+}
 
 if __name__ == "__main__":
-    result = OVERLAP[sys.argv[1]]() if sys.argv[1] in OVERLAP else schedule(*sys.argv[1:])
+    result = (OVERLAP | BETWEEN).get(sys.argv[1], partial(schedule, *sys.argv[1:]))()
     Path("result").write_text(json.dumps(result))

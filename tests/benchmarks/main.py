@@ -108,6 +108,25 @@ def compare(names, extra, *arguments, **options):
     )
 
 
+def defaults():
+    """Batches of 256 rows, which is rowmark's default."""
+    files, rows = write_input("few", 5_000_000, 5), range(5_000_000)
+    jobs = {
+        "pyarrow loop": ({"engine": "loop"}, ONLY_SETTING),
+        "plain Ray Data": ({"engine": "plain"}, ONLY_SETTING),
+        "plain Ray Data, tuned": ({"engine": "plain"}, [WRITE | {"task_bytes": 16 << 20}]),
+        "rowmark": CONTENDERS["rowmark"],
+        "rowmark, Dataset": CONTENDERS["rowmark, Dataset"],
+    }
+    small = {"batch_size": 256}
+    trials = {name: timed(job | small, s, files, rows) for name, (job, s) in jobs.items()}
+    return interleave(trials, rounds=3)
+
+
+def between_calls():
+    return interleave(busy.between_calls_trials())
+
+
 def first_run():
     files = write_input("integers", 60_000_000, 60)
     return compare(CONTENDERS, {"warm_up": files[:2]}, files, range(60_000_000))
@@ -198,6 +217,10 @@ def loading():
     return interleave(scale.loading_trials(), rounds=3)
 
 
+def starting():
+    return interleave(scale.starting_trials(), rounds=1)
+
+
 def committing():
     with scale.committing_trials() as trials:
         return interleave(trials)
@@ -219,6 +242,8 @@ def machine():
 
 
 CASES = [
+    defaults,
+    between_calls,
     first_run,
     json_lines,
     own_loop,
@@ -231,6 +256,7 @@ CASES = [
     status,
     driver_load,
     loading,
+    starting,
     committing,
 ]
 

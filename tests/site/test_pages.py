@@ -32,9 +32,10 @@ def test_the_page_gives_the_true_size_of_the_core_and_the_runner(page):
 def test_the_readme_repeats_the_benchmark():
     results = json.loads((ROOT / "doc/reference/benchmark.json").read_text())
     ratios = [
-        ("first_run", "rowmark", "plain Ray Data"),
+        ("defaults", "rowmark", "plain Ray Data"),
+        ("defaults", "rowmark, Dataset", "plain Ray Data"),
+        ("defaults", "rowmark", "pyarrow loop"),
         ("first_run", "rowmark", "Daft"),
-        ("first_run", "rowmark", "pyarrow loop"),
         ("resume_integers", "Ray Data checkpoint", "rowmark, ID column"),
     ]
     measured = [f"{results[c][a]['seconds'] / results[c][b]['seconds']:.1f}x" for c, a, b in ratios]
