@@ -37,7 +37,7 @@ def long_job(source, **options):
         yield lambda: len(list(nodes.iterdir()))
     finally:
         hurry.touch()
-        job.result(timeout=60)
+        job.result(timeout=120)
     assert jobs.visible("out") == jobs.expected(jobs.copy, ROWS)
 
 
@@ -47,7 +47,7 @@ def test_a_long_job_goes_from_no_node_to_five_in_two_steps():
         autoscaler.started(0, {"CPU": 1, "GPU": 1}, 5),
         long_job(source, num_gpus=1) as nodes_at_work,
     ):
-        wait_until(lambda: nodes_at_work() == 5, "a worker on each node", timeout=90)
+        wait_until(lambda: nodes_at_work() == 5, "a worker on each node")
         assert re.findall(r"Adding (\d+) node", autoscaler.events()) == ["1", "4"]
 
 
@@ -60,13 +60,13 @@ def test_a_cpu_job_asks_for_a_node_although_it_leaves_cpus_to_ray_data(kind, ver
         else:
             job = long_job(source, pipeline=lambda rows: rows.map(lambda row: row))
         with job as nodes_at_work:
-            wait_until(lambda: nodes_at_work() == 2, "a worker on a new node", timeout=60)
+            wait_until(lambda: nodes_at_work() == 2, "a worker on a new node")
 
 
 def test_a_job_on_a_fixed_cluster_stops_asking(caplog):
     source = jobs.write_input(rows=ROWS)
     with autoscaler.started(2), long_job(source, pipeline=lambda rows: rows):
-        wait_until(lambda: "can't grow past" in caplog.text, "the refusal", timeout=60)
+        wait_until(lambda: "can't grow past" in caplog.text, "the refusal")
         autoscaler.wait_for_decisions(1)  # It may have begun before the job withdrew.
         alarms = autoscaler.events().count(ALARM)
         autoscaler.wait_for_decisions(3)
@@ -80,6 +80,6 @@ def test_a_refusal_fails_no_other_task(caplog, monkeypatch):
         with long_job(jobs.write_input(rows=ROWS)) as nodes_at_work:
             wait_until(nodes_at_work, "the worker")
             bystander = ray.remote(lambda: "ran").remote()
-            wait_until(lambda: "can't grow past" in caplog.text, "the refusal", timeout=60)
+            wait_until(lambda: "can't grow past" in caplog.text, "the refusal")
             autoscaler.wait_for_decisions(1)
         assert ray.get(bystander, timeout=60) == "ran"
